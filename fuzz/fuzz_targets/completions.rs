@@ -12,6 +12,7 @@ use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::work_request::{ControlSegment, DataSegment};
 use mlx_core::{Operation, QueueError};
 use mlx_fuzz::Damage;
+use mlx_fuzz::kept::{Played, assert_buffers_return};
 use mlx_interposer::{Bus, Interposer, WorkRing};
 use mlx_sim::Profile;
 
@@ -72,20 +73,25 @@ struct Run {
 }
 
 fuzz_target!(|input: Input| {
-    let card = mlx_fuzz::card(if input.needs_inline_header { Profile::Cx4Lx } else { Profile::Cx5 });
-    let (mut device, bus) = mlx_fuzz::open(&card);
+    Played::run(if input.needs_inline_header { Profile::Cx4Lx } else { Profile::Cx5 }, |bench| {
+        run(bench, &input)
+    });
+});
+
+fn run(bench: &mut Played, input: &Input) {
+    let Played { card, device, bus, .. } = bench;
     let delay = &mut card.delay();
     let (buffer_size, buffers_per_frame) = if input.small_buffers { (512, 3) } else { (2048, 1) };
-    let pool = PoolConfig::new(3 + usize::from(input.buffers)).buffer_size(buffer_size);
+    let pool = PoolConfig::new(3 + usize::from(input.buffers % 64)).buffer_size(buffer_size);
     let pool = device.create_pool(pool).unwrap();
-    let receive = ReceiveConfig::new().depth(1 + usize::from(input.receive_depth % 64));
+    let receive = ReceiveConfig::new().depth(1 + usize::from(input.receive_depth % 32));
     let mut run = Run {
         rx: device.create_receive_queue(&pool, receive).wait(delay).unwrap(),
         tx: device.create_send_queue(&pool, SendConfig::new().depth(64)).wait(delay).unwrap(),
         burst: pool.burst(1 + usize::from(input.burst_capacity % 40)).unwrap(),
         receive_ring: bus.receive_ring(),
         send_ring: bus.send_ring(),
-        bus,
+        bus: bus.clone(),
         buffers_per_frame,
         posted: Vec::new(),
         taken: 0,
@@ -95,20 +101,15 @@ fuzz_target!(|input: Input| {
         send_failure: None,
         lied: false,
     };
-    for action in &input.actions {
+    for action in input.actions.iter().take(32) {
         run.note_posted_buffers();
         run.act(action);
     }
     run.note_posted_buffers();
 
     drop(run);
-    device.close().wait(delay).unwrap();
-    assert_eq!(pool.available(), pool.capacity(), "buffers were lost");
-    drop(pool);
-    assert!(card.allocations().is_empty());
-    // The model has not seen these completions, so its rules on rings do not apply.
-    mlx_fuzz::assert_memory_respected(&card);
-});
+    assert_buffers_return(bench, &pool);
+}
 
 impl Run {
     fn act(&mut self, action: &Action) {

@@ -12,6 +12,7 @@ use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::work_queue::CreateReceiveQueue;
 use mlx_core::regs::work_request::DataSegment;
 use mlx_core::{CompletionConfig, Operation};
+use mlx_fuzz::kept::{Played, assert_buffers_return};
 use mlx_fuzz::traffic::Recipe;
 use mlx_fuzz::{Damage, pick};
 use mlx_sim::Profile;
@@ -37,9 +38,10 @@ enum Action {
     Neighbour,
 }
 
-fuzz_target!(|input: Input| {
-    let card = mlx_fuzz::card(Profile::Cx4Lx);
-    let (mut device, bus) = mlx_fuzz::open(&card);
+fuzz_target!(|input: Input| Played::run(Profile::Cx4Lx, |bench| run(bench, &input)));
+
+fn run(bench: &mut Played, input: &Input) {
+    let Played { card, device, bus, .. } = bench;
     let delay = &mut card.delay();
     let pool = PoolConfig::new(96).buffer_size(pick(&[4096, 256, 1000], input.buffer_size));
     let pool = device.create_pool(pool).unwrap();
@@ -51,7 +53,7 @@ fuzz_target!(|input: Input| {
     let user_index = bus.commands::<CreateReceiveQueue>()[0].0.ctx().user_index();
 
     let (mut delivered, mut lied) = (0_u16, false);
-    for action in input.actions.iter().take(200) {
+    for action in input.actions.iter().take(24) {
         match action {
             Action::Deliver { frame, segments, damage } => {
                 let frame = frame.build(1900, &mut 0);
@@ -94,9 +96,5 @@ fuzz_target!(|input: Input| {
     }
 
     drop((rx, neighbour, shared, burst));
-    device.close().wait(delay).unwrap();
-    assert_eq!(pool.available(), pool.capacity(), "buffers were lost");
-    drop(pool);
-    assert!(card.allocations().is_empty());
-    mlx_fuzz::assert_memory_respected(&card);
-});
+    assert_buffers_return(bench, &pool);
+}

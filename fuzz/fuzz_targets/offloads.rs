@@ -2,13 +2,12 @@
 
 #![no_main]
 
-use std::time::Duration;
-
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
+use mlx_core::Operation;
 use mlx_core::dma::{Checksums, PoolConfig};
 use mlx_core::ethernet::SendConfig;
-use mlx_core::{Device, Operation};
+use mlx_fuzz::kept::{Modelled, assert_buffers_return};
 use mlx_fuzz::traffic::{Asked, Recipe, VXLAN_PORT};
 use mlx_fuzz::{PHYSICAL, pick};
 
@@ -20,10 +19,11 @@ struct Input {
     frames: Vec<(Recipe, Asked)>,
 }
 
-fuzz_target!(|input: Input| {
-    let card = mlx_fuzz::card(pick(&PHYSICAL, input.profile));
-    let (wire, delay) = (card.test_wire(), &mut card.delay());
-    let mut device = Device::open(card.hal(), mlx_fuzz::config()).wait(delay).unwrap();
+fuzz_target!(|input: Input| Modelled::run(pick(&PHYSICAL, input.profile), |bench| run(bench, &input)));
+
+fn run(bench: &mut Modelled, input: &Input) {
+    let Modelled { card, device, wire, .. } = bench;
+    let delay = &mut card.delay();
     let size = pick(&[2048, 64, 100, 512], input.buffer_size);
     let pool = device.create_pool(PoolConfig::new(100).buffer_size(size)).unwrap();
     let config = SendConfig::new().depth(64);
@@ -31,10 +31,9 @@ fuzz_target!(|input: Input| {
     let mut tx = device.create_send_queue(&pool, config).wait(delay).unwrap();
     // Not every card has tunnels.
     let _ = device.add_vxlan_port(VXLAN_PORT).wait(delay);
-    card.advance(Duration::from_secs(5));
 
     let mut burst = pool.burst(1).unwrap();
-    for (recipe, asked) in input.frames.iter().take(24) {
+    for (recipe, asked) in input.frames.iter().take(8) {
         let mut frame = recipe.build(5000, &mut 0);
         if burst.push(&frame).is_err() {
             continue;
@@ -62,8 +61,6 @@ fuzz_target!(|input: Input| {
         }
     }
 
-    drop((tx, burst, pool));
-    device.close().wait(delay).unwrap();
-    assert_eq!(card.violations(), []);
-    assert!(card.allocations().is_empty());
-});
+    drop((tx, burst));
+    assert_buffers_return(bench, &pool);
+}

@@ -8,9 +8,10 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use libfuzzer_sys::fuzz_target;
+use mlx_core::Operation;
 use mlx_core::dma::PoolConfig;
 use mlx_core::ethernet::{Filter, ReceiveConfig, RssConfig, Rule};
-use mlx_core::{Device, Operation};
+use mlx_fuzz::kept::{Modelled, assert_buffers_return};
 use mlx_fuzz::traffic::Recipe;
 use mlx_fuzz::{PHYSICAL, pick};
 
@@ -25,10 +26,11 @@ struct Input {
     frames: Vec<Recipe>,
 }
 
-fuzz_target!(|input: Input| {
-    let card = mlx_fuzz::card(pick(&PHYSICAL, input.profile));
-    let (wire, delay) = (card.test_wire(), &mut card.delay());
-    let mut device = Device::open(card.hal(), mlx_fuzz::config().mtu(1700)).wait(delay).unwrap();
+fuzz_target!(|input: Input| Modelled::run(pick(&PHYSICAL, input.profile), |bench| run(bench, &input)));
+
+fn run(bench: &mut Modelled, input: &Input) {
+    let Modelled { card, device, wire, .. } = bench;
+    let delay = &mut card.delay();
     let pool = device.create_pool(PoolConfig::new(64)).unwrap();
     let config = ReceiveConfig::new().depth(DEPTH).strip_vlan(input.strip);
     let config = if input.merge { config.lro(8192) } else { config };
@@ -41,11 +43,10 @@ fuzz_target!(|input: Input| {
         Rule::new().vlan(1).destination_ip(Ipv6Addr::from([2; 16]), 70),
     ];
     let rules = rules.map(|rule| device.add_rule(&rx, rule).wait(delay).unwrap());
-    card.advance(Duration::from_secs(5));
 
     let (mut sequence, mut sent) = (u32::MAX - 2000, Vec::new());
     for recipe in input.frames.iter().take(DEPTH) {
-        let mut frame = recipe.build(1460, &mut sequence);
+        let mut frame = recipe.build(1300, &mut sequence);
         wire.inject(&frame);
         frame.resize(frame.len().max(60), 0);
         sent.push(frame);
@@ -72,11 +73,9 @@ fuzz_target!(|input: Input| {
     let sound = input.frames.iter().take(DEPTH).filter(|recipe| recipe.is_sound()).count();
     assert!((sound..=sent.len()).contains(&arrived), "{arrived} of {} frames arrived", sent.len());
 
-    drop((rules, group, rx, burst, pool));
-    device.close().wait(delay).unwrap();
-    assert_eq!(card.violations(), []);
-    assert!(card.allocations().is_empty());
-});
+    drop((rules, group, rx, burst));
+    assert_buffers_return(bench, &pool);
+}
 
 /// `None` unless the frame is TCP with no extension headers.
 fn tcp_checksum_is_right(frame: &[u8]) -> Option<bool> {

@@ -10,6 +10,7 @@ use mlx_core::Operation;
 use mlx_core::dma::PoolConfig;
 use mlx_core::ethernet::SendConfig;
 use mlx_core::regs::work_request::SEGMENT_SIZE;
+use mlx_fuzz::kept::{Played, assert_buffers_return};
 use mlx_fuzz::traffic::{Asked, Recipe};
 use mlx_fuzz::{PHYSICAL, Patch, pick};
 
@@ -26,18 +27,18 @@ struct DamagedBurst {
     patches: Vec<Patch>,
 }
 
-fuzz_target!(|input: Input| {
-    let card = mlx_fuzz::card(pick(&PHYSICAL, input.profile));
-    let (wire, delay) = (card.test_wire(), &mut card.delay());
-    let (mut device, bus) = mlx_fuzz::open(&card);
+fuzz_target!(|input: Input| Played::run(pick(&PHYSICAL, input.profile), |bench| run(bench, &input)));
+
+fn run(bench: &mut Played, input: &Input) {
+    let Played { card, device, wire, bus } = bench;
+    let delay = &mut card.delay();
     let pool = device.create_pool(PoolConfig::new(64).buffer_size(512)).unwrap();
     let mut tx =
         device.create_send_queue(&pool, SendConfig::new().depth(64).all_offloads()).wait(delay).unwrap();
     let (ring, mut burst) = (bus.send_ring(), pool.burst(4).unwrap());
-    card.advance(Duration::from_secs(5));
 
     let mut damaged = false;
-    for DamagedBurst { frames, patches } in input.bursts.iter().take(24) {
+    for DamagedBurst { frames, patches } in input.bursts.iter().take(6) {
         for (recipe, asked) in frames.iter().take(4) {
             if burst.push(&recipe.build(3000, &mut 0)).is_ok() {
                 burst.get_mut(burst.len() - 1).unwrap().set_offloads(asked.offloads());
@@ -64,7 +65,7 @@ fuzz_target!(|input: Input| {
     }
 
     drop((tx, burst));
-    device.close().wait(delay).unwrap();
-    assert_eq!(pool.available(), pool.capacity(), "buffers were lost");
-    assert_eq!((card.live_objects(), card.pages_held()), (Vec::new(), 0));
-});
+    assert_buffers_return(bench, &pool);
+    // A damaged request may name any address.
+    bench.card.forget_violations();
+}

@@ -1,6 +1,7 @@
 //! What the fuzz targets share.
 
 pub mod features;
+pub mod kept;
 pub mod traffic;
 
 use std::time::Duration;
@@ -10,6 +11,13 @@ use mlx_core::regs::Layout;
 use mlx_core::{Config, Device, Operation};
 use mlx_interposer::{Bus, Interposer};
 use mlx_sim::{Card, Options, Profile, Violation};
+
+/// AddressSanitizer's own defaults spend most of a short input on stack traces and fresh pages.
+// SAFETY: the sanitizer's runtime declares this very function, as a weak symbol.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    c"malloc_context_size=4:quarantine_size_mb=16:allocator_release_to_os_interval_ms=-1".as_ptr()
+}
 
 /// The most pages that firmware is lent. A DPU's host needs 300.
 pub const MOST_PAGES: usize = 400;

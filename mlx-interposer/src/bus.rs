@@ -163,6 +163,11 @@ impl Bus {
         self.state().exchanges.clone()
     }
 
+    /// Empties that list, so that a program that runs for long does not fill memory with it.
+    pub fn forget_commands(&self) {
+        self.state().exchanges.clear();
+    }
+
     /// The commands of one kind, oldest first: the input, the list that follows it, and the reply.
     pub fn commands<C: Command>(&self) -> Vec<(C, Vec<u8>, C::Reply)> {
         let parse = |exchange: &Exchange| {

@@ -316,6 +316,11 @@ impl Card {
         self.inspect(|model| model.bus.violations.clone())
     }
 
+    /// Empties that list, for a test that breaks a rule on purpose and goes on.
+    pub fn forget_violations(&self) {
+        self.act(|model| model.bus.violations.clear());
+    }
+
     /// The objects that have been created and not destroyed.
     pub fn live_objects(&self) -> Vec<Object> {
         self.inspect(|model| model.function.objects.ledger.objects().collect())

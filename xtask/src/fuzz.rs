@@ -1,18 +1,28 @@
 //! `cargo xtask fuzz`: runs the targets of `fuzz/` under libFuzzer and AddressSanitizer.
 
-use std::path::PathBuf;
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::ci::{Context, Outcome};
+use crate::compiler::Compiler;
 use crate::process::{minutes, read_within, run_within};
 use crate::{apt, paths};
 
 const CARGO_FUZZ_VERSION: &str = "0.13.2";
 /// cargo-fuzz's default of one unit a crate leaves all cores but one idle.
 const OPTIMISED: &[&str] = &["--codegen-units", "16"];
+/// The crates that play the card. Their coverage would steer towards the model's corners, at a tenth of the speed.
+const UNINSTRUMENTED: [&str; 3] = ["mlx_sim", "mlx_interposer", "etherparse"];
+/// Set when cargo runs this program as its compiler.
+const WRAPPING: &str = "MLX_FUZZ_WRAPS_RUSTC";
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -43,12 +53,19 @@ pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
 }
 
 fn fuzz(shell: &Shell, only: &[String], effort: Effort) -> Result<()> {
-    let build = if matches!(effort, Effort::Smoke) { &["--dev"] } else { OPTIMISED };
+    let (build, profile) = match effort {
+        Effort::Smoke => (&["--dev"][..], "debug"),
+        Effort::Seconds(_) => (OPTIMISED, "release"),
+    };
     // libFuzzer is C++.
     apt::install(shell, &["g++"])?;
     let cargo_fuzz = install_cargo_fuzz(shell)?;
     // The sanitizers ship with stable Rust, but their flag is unstable.
     let _unstable = shell.push_env("RUSTC_BOOTSTRAP", "1");
+
+    let _wrapper = (shell.push_env("RUSTC_WRAPPER", env::current_exe()?), shell.push_env(WRAPPING, "1"));
+    // Cargo does not know that a wrapper changes what it builds, so plain `cargo fuzz` must not share the folder.
+    let folder = paths::target().join("fuzz");
 
     let all = read_within(cmd!(shell, "{cargo_fuzz} list"), minutes(1))?;
     let all: Vec<_> = all.lines().map(str::to_owned).collect();
@@ -57,28 +74,73 @@ fn fuzz(shell: &Shell, only: &[String], effort: Effort) -> Result<()> {
         ensure!(all.contains(name), "there is no target {name:?}, only {}", all.join(", "));
     }
 
-    run_within(cmd!(shell, "{cargo_fuzz} build {build...}"), minutes(20))?;
+    run_within(cmd!(shell, "{cargo_fuzz} build {build...} --target-dir {folder}"), minutes(20))?;
 
+    let programs = folder.join(Compiler::get(shell)?.host).join(profile);
+    let mut rates = Vec::new();
     for target in if only.is_empty() { &all } else { only } {
-        let empty = shell.create_temp_dir()?;
-        let (corpus, limits, seconds) = match effort {
-            Effort::Smoke => (empty.path().to_owned(), "-runs=20 -seed=1 -use_cmp=0".to_owned(), 0),
-            Effort::Seconds(seconds) => (
-                paths::cache(&format!("fuzz/corpus/{target}"))?,
-                format!("-max_total_time={seconds}"),
-                seconds,
-            ),
-        };
-        eprintln!("fuzzing {target} with {limits} and the corpus in {}", corpus.display());
-        let command = cmd!(
-            shell,
-            "{cargo_fuzz} run {build...} {target} {corpus} --
-                -timeout=30 -len_control=0 -verbosity=0 -print_funcs=0 -print_final_stats=1"
-        );
-        run_within(command.args(limits.split(' ')), Duration::from_secs(seconds.into()) + minutes(10))?;
-        println!("{target}: nothing found");
+        rates.push(format!("{target}\t{}", run_target(shell, &programs, target, effort)?));
+    }
+    if matches!(effort, Effort::Seconds(_)) {
+        println!("{}", rates.join("\n"));
     }
     Ok(())
+}
+
+/// Returns the inputs a second.
+fn run_target(shell: &Shell, programs: &Path, target: &str, effort: Effort) -> Result<u64> {
+    let (program, scratch) = (programs.join(target), shell.create_temp_dir()?);
+    let (corpus, limits, seconds) = match effort {
+        Effort::Smoke => {
+            (shell.create_dir(scratch.path().join("corpus"))?, "-runs=20 -seed=1 -use_cmp=0".to_owned(), 0)
+        }
+        Effort::Seconds(seconds) => {
+            (paths::cache(&format!("fuzz/corpus/{target}"))?, format!("-max_total_time={seconds}"), seconds)
+        }
+    };
+    eprintln!("fuzzing {target} with {limits} and the corpus in {}", corpus.display());
+    let (saved, log) = (shell.create_dir(format!("fuzz/artifacts/{target}"))?, scratch.path().join("log"));
+    // The targets count the driver's memory themselves, and what they keep would pass for a leak each time.
+    let mut command = Command::from(cmd!(
+        shell,
+        "{program} {corpus} -artifact_prefix={saved}/ -detect_leaks=0
+            -timeout=30 -max_len=1024 -len_control=0 -verbosity=0 -print_funcs=0 -print_final_stats=1"
+    ));
+    command.args(limits.split(' ')).stderr(File::create(&log)?);
+    let outcome = run_within(command, Duration::from_secs(seconds.into()) + minutes(10));
+    let log = String::from_utf8_lossy(&fs::read(log)?).into_owned();
+    if outcome.is_err() {
+        eprint!("{log}");
+        if let Some(input) = after(&log, "Test unit written to ") {
+            let alone = cmd!(shell, "{program} -timeout=30 {input}").ignore_stderr();
+            let verdict = if run_within(alone, minutes(1)).is_err() { "fails" } else { "DOES NOT fail" };
+            eprintln!("By itself the input {verdict}: cargo fuzz run {target} {input}");
+        }
+    }
+    outcome?;
+    Ok(after(&log, "stat::average_exec_per_sec:").context("libFuzzer gave no rate")?.parse()?)
+}
+
+/// The rest of the first line that holds `label`.
+fn after<'a>(log: &'a str, label: &str) -> Option<&'a str> {
+    log.lines().find_map(|line| Some(line.split_once(label)?.1.trim()))
+}
+
+/// Becomes the compiler, if cargo started this program as one. cargo-fuzz can only instrument all crates alike.
+pub(crate) fn compile_if_asked() -> Option<Result<()>> {
+    env::var_os(WRAPPING)?;
+    let words: Vec<_> = env::args_os().skip(1).collect();
+    let (compiler, arguments) = words.split_first()?;
+    Some(Err(Command::new(compiler).args(arguments_for(arguments)).exec().into()))
+}
+
+fn arguments_for(arguments: &[OsString]) -> impl Iterator<Item = &OsString> {
+    let plays_the_card = arguments
+        .windows(2)
+        .any(|pair| pair[0] == "--crate-name" && UNINSTRUMENTED.iter().any(|name| pair[1] == *name));
+    let instruments =
+        |word: &OsString| ["-Cpasses=sancov-module", "-Zsanitizer=address"].iter().any(|flag| word == flag);
+    arguments.iter().filter(move |word| !(plays_the_card && instruments(word)))
 }
 
 fn install_cargo_fuzz(shell: &Shell) -> Result<PathBuf> {

@@ -60,7 +60,7 @@ fn run(task: Task) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    match run(Task::parse()) {
+    match fuzz::compile_if_asked().unwrap_or_else(|| run(Task::parse())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
