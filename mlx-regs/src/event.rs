@@ -95,9 +95,11 @@ values! {
     /// The kind of an event, and its bit in the mask of an event queue.
     struct EventType(u8, "EVENT_TYPE_") {
         COMPLETION = 0x0 as "COMP",
+        PATH_MIGRATED = 0x1 as "PATH_MIG",
         COMMUNICATION_ESTABLISHED = 0x2 as "COMM_EST",
         COMPLETION_QUEUE_ERROR = 0x4 as "CQ_ERROR",
         WORK_QUEUE_CATASTROPHE = 0x5 as "WQ_CATAS_ERROR",
+        PATH_MIGRATION_FAILED = 0x7 as "PATH_MIG_FAILED",
         INTERNAL_ERROR = 0x8,
         PORT_CHANGE = 0x9,
         COMMAND = 0xa as "CMD",

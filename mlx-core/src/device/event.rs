@@ -85,6 +85,18 @@ pub enum Event {
         /// What went wrong.
         fault: QueuePairFault,
     },
+    /// A connection has moved to its [alternate path](crate::Device::set_alternate_path), and has none left.
+    #[cfg(feature = "rdma")]
+    PathMigrated {
+        /// The queue pair's [number](crate::rdma::QueuePair::number).
+        number: u32,
+    },
+    /// The peer has moved a connection to a path other than the alternate one that was set here.
+    #[cfg(feature = "rdma")]
+    PathMigrationFailed {
+        /// The queue pair's [number](crate::rdma::QueuePair::number).
+        number: u32,
+    },
     /// The card can no longer use a shared receive queue. It must be replaced, with its queue pairs.
     #[cfg(feature = "rdma")]
     SharedReceiveQueueFailed {
@@ -125,6 +137,8 @@ impl Mishap {
                 EventType::ACCESS_VIOLATION => Self::QueuePair(number, QueuePairFault::AccessViolation),
                 EventType::INVALID_REQUEST => Self::QueuePair(number, QueuePairFault::InvalidRequest),
                 EventType::WORK_QUEUE_CATASTROPHE => Self::QueuePair(number, QueuePairFault::Catastrophe),
+                EventType::PATH_MIGRATED => Self::Migration(number, true),
+                EventType::PATH_MIGRATION_FAILED => Self::Migration(number, false),
                 _ => return None,
             },
             _ => return None,
@@ -136,7 +150,7 @@ impl Event {
     /// The events that the device's own queue takes. Those that firmware lacks give way to a repeat.
     pub(crate) fn subscribed(
         general: &GeneralCapabilities,
-    ) -> [EventType; if cfg!(feature = "rdma") { 10 } else { 7 }] {
+    ) -> [EventType; if cfg!(feature = "rdma") { 12 } else { 7 }] {
         let optional = |present, kind| if present { kind } else { EventType::PORT_CHANGE };
         [
             optional(!general.page_request_disable(), EventType::PAGE_REQUEST),
@@ -149,6 +163,10 @@ impl Event {
             EventType::ACCESS_VIOLATION,
             #[cfg(feature = "rdma")]
             EventType::INVALID_REQUEST,
+            #[cfg(feature = "rdma")]
+            EventType::PATH_MIGRATED,
+            #[cfg(feature = "rdma")]
+            EventType::PATH_MIGRATION_FAILED,
             EventType::SHARED_QUEUE_CATASTROPHE,
             #[cfg(feature = "rdma")]
             EventType::LAST_REQUEST_REACHED,

@@ -68,6 +68,9 @@ pub(crate) enum Mishap {
     Completions(u32, CompletionQueueFault),
     #[cfg(feature = "rdma")]
     QueuePair(u32, super::QueuePairFault),
+    /// A queue pair was to move to its alternate path, and whether it has.
+    #[cfg(feature = "rdma")]
+    Migration(u32, bool),
 }
 
 /// Some bits of one word of a command.

@@ -63,6 +63,8 @@ pub enum RdmaError {
     CompletionsPending,
     /// It is from before a [recovery](crate::Device::recover), which ends every RDMA object.
     Forgotten,
+    /// The connection has no alternate path that both sides have armed.
+    NotArmed,
     /// The subnet administrator refused a query, or knows no such path or group.
     QueryRefused(MadStatus),
     /// The subnet administrator did not answer, or its answer was no longer kept.
@@ -155,6 +157,7 @@ impl fmt::Display for RdmaError {
                 )
             }
             Self::Forgotten => f.write_str("that ended with the device's recovery: create it again"),
+            Self::NotArmed => f.write_str("the connection has no alternate path that both sides have armed"),
             Self::PortInactive => f.write_str("the port is not active: is a subnet manager running?"),
             Self::QueryRefused(status) => write!(f, "the subnet administrator refused the query: {status}"),
             Self::PartitionMoved => f.write_str(

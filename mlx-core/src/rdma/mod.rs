@@ -57,6 +57,7 @@ pub use mlx_regs::completion::CompletionSyndrome;
 pub use mlx_regs::congestion::CongestionRole;
 pub use queue_pair::completion::{Completion, Message, Origin, Outcome};
 pub use queue_pair::config::QueuePairConfig;
+pub use queue_pair::migration::Migration;
 pub use queue_pair::request::{Request, Sink, Source};
 pub use queue_pair::service::{Connected, Datagram, Idle, Ready, Reliable, Service, Unreliable};
 pub use queue_pair::shared_receive::{SharedReceiveConfig, SharedReceiveQueue};

@@ -10,6 +10,7 @@ mod cards;
 mod connections;
 mod ipoib;
 mod memory;
+mod migration;
 mod rig;
 mod subnet;
 

@@ -2,9 +2,9 @@
 
 use mlx_regs::address::AddressPath;
 use mlx_regs::event::EventType;
-use mlx_regs::queue_pair::{QueuePairState, Service};
+use mlx_regs::queue_pair::{MigrationState, QueuePairState, Service};
 
-use super::network::{Arrival, CONGESTION_CAPABLE, Link, RoceFrame, Route};
+use super::network::{Arrival, CONGESTION_CAPABLE, Link, RoceFrame};
 use super::packet::{Header, Kind, NUMBER_MASK};
 use super::queue_pair::QueuePair;
 use crate::firmware::count;
@@ -40,6 +40,7 @@ impl Model {
             (*port, global.class) = (0, global.class | CONGESTION_CAPABLE);
         }
         header.partition = self.partitions()[usize::from(pair.context.primary_address_path().pkey_index())];
+        header.migrated = pair.context.pm_state() == MigrationState::MIGRATED;
         let mut frame = route.wrap(&header.encode(payload));
         let fits = match &self.infiniband {
             Some(port) => payload.len() <= port.mtu().into(),
@@ -147,7 +148,7 @@ impl Model {
             return self.take_notification(pair);
         }
         if Some(header.service) != pair.wire_service()
-            || pair.is_connected() && !is_peer(pair, &arrival.route)
+            || pair.is_connected() && !self.follow_peer(pair, &arrival.route, header)
         {
             return;
         }
@@ -164,14 +165,5 @@ impl Model {
             self.raise_queue_event(EventType::COMMUNICATION_ESTABLISHED, pair.number);
         }
         self.take_request(pair, header, payload);
-    }
-}
-
-fn is_peer(pair: &QueuePair, route: &Route) -> bool {
-    let path = pair.context.primary_address_path();
-    match (route.global, route.link) {
-        (Some(global), _) => global.source == *path.rgid_rip(),
-        (None, Link::Infiniband { source, .. }) => source == path.rlid() && !path.grh(),
-        (None, Link::Ethernet { .. }) => false,
     }
 }

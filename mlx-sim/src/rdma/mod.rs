@@ -13,6 +13,7 @@ mod extended;
 mod infiniband;
 mod management;
 mod memory;
+mod migration;
 mod network;
 mod packet;
 mod queue_pair;

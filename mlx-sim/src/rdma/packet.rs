@@ -8,6 +8,7 @@ use mlx_regs::queue_pair::Service;
 pub(super) const NUMBER_MASK: u32 = 0xff_ffff;
 pub(super) const BASE_HEADER_BYTES: usize = 12;
 const CONGESTION_OPCODE: u8 = 0x81;
+const MIGRATED: u8 = 1 << 6;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -92,6 +93,8 @@ pub(super) struct Header {
     pub(super) last: bool,
     pub(super) extra: Extra,
     pub(super) solicited: bool,
+    /// The MigReq bit, which is clear while the sender has an alternate path in reserve.
+    pub(super) migrated: bool,
     pub(super) wants_acknowledgement: bool,
     pub(super) partition: u16,
     pub(super) destination: u32,
@@ -162,10 +165,12 @@ impl Header {
 
     /// The headers, the payload and its padding.
     pub(super) fn encode(mut self, payload: &[u8]) -> Vec<u8> {
-        const MIGRATED: u8 = 1 << 6;
         let padding = payload.len().wrapping_neg() % 4;
-        let (migrated, backward_congestion) =
-            if self.kind == Kind::Congestion { (0, 1 << 30) } else { (MIGRATED, 0) };
+        let (migrated, backward_congestion) = if self.kind == Kind::Congestion {
+            (0, 1 << 30)
+        } else {
+            (MIGRATED * u8::from(self.migrated), 0)
+        };
         let mut bytes = Vec::with_capacity(payload.len() + 48);
         bytes.extend([self.opcode(), u8::from(self.solicited) << 7 | migrated | (padding as u8) << 4]);
         bytes.extend(self.partition.to_be_bytes());
@@ -192,6 +197,7 @@ impl Header {
         }
         (header.solicited, header.wants_acknowledgement) = (flags & 0x80 != 0, base[8] & 0x80 != 0);
         (header.partition, header.destination) = (number(&base[2..4]) as u16, number(&base[5..8]) as u32);
+        header.migrated = flags & MIGRATED != 0;
         header.extensions(|_, size| rest.split_off(..size).map(number))?;
         header.source &= NUMBER_MASK;
         let payload = rest.get(..rest.len().checked_sub(usize::from(flags >> 4 & 3))?)?;

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use mlx_regs::queue_pair::MigrationState;
+
 use super::packet::{Header, Kind, syndrome};
 use super::queue_pair::QueuePair;
 use super::request::Message;
@@ -40,24 +42,28 @@ impl Requester {
         self.advance_to(limit);
         limit == psn
     }
-
-    /// Goes back to the oldest packet that is not acknowledged.
-    fn retry(&mut self, most: u8) {
-        if self.retries >= most {
-            return self.fail_at(self.acknowledged, Failure::RETRIES_EXCEEDED);
-        }
-        (self.retries, self.cursor, self.deadline) = (self.retries + 1, self.acknowledged, None);
-    }
-
-    /// Retries because of a gap, unless an earlier sign of the same gap did.
-    fn recover(&mut self, most: u8) {
-        if !self.paused && !std::mem::replace(&mut self.recovering, true) {
-            self.retry(most);
-        }
-    }
 }
 
 impl Model {
+    /// Goes back to the oldest packet that is not acknowledged: on the alternate path, if the retries are used up.
+    fn retry(&mut self, pair: &mut QueuePair) {
+        if pair.requester.retries < pair.context.retry_count() {
+            pair.requester.retries += 1;
+        } else if pair.context.pm_state() == MigrationState::ARMED {
+            self.migrate(pair);
+        } else {
+            return pair.requester.fail_at(pair.requester.acknowledged, Failure::RETRIES_EXCEEDED);
+        }
+        (pair.requester.cursor, pair.requester.deadline) = (pair.requester.acknowledged, None);
+    }
+
+    /// Retries because of a gap, unless an earlier sign of the same gap did.
+    fn fill_gap(&mut self, pair: &mut QueuePair) {
+        if !pair.requester.paused && !std::mem::replace(&mut pair.requester.recovering, true) {
+            self.retry(pair);
+        }
+    }
+
     pub(super) fn take_response(&mut self, pair: &mut QueuePair, header: &Header, payload: &[u8]) {
         let requester = &mut pair.requester;
         let psn = u64::try_from(lead(header.psn, requester.acknowledged as u32))
@@ -67,7 +73,7 @@ impl Model {
         let positive = header.syndrome < syndrome::NOT_READY;
         let covers_itself = header.kind == Kind::Acknowledge && positive;
         if !requester.acknowledge(psn + u64::from(covers_itself)) {
-            requester.recover(pair.context.retry_count());
+            self.fill_gap(pair);
             tally!(self, pair, implied_nak_seq_err);
         } else if !positive {
             self.take_refusal(pair, psn, header.syndrome);
@@ -120,7 +126,7 @@ impl Model {
                 tally!(self, pair, rnr_nak_retry_err);
             }
             syndrome::SEQUENCE => {
-                requester.recover(pair.context.retry_count());
+                self.fill_gap(pair);
                 tally!(self, pair, packet_seq_err);
             }
             syndrome::INVALID_REQUEST => requester.fail_at(psn, Failure::REMOTE_INVALID_REQUEST),
@@ -152,7 +158,7 @@ impl Model {
             if requester.deadline.take_if(|deadline| *deadline <= model.now).is_some() {
                 requester.recovering = false;
                 if !std::mem::take(&mut requester.paused) {
-                    requester.retry(pair.context.retry_count());
+                    model.retry(pair);
                     tally!(model, pair, local_ack_timeout_err);
                 }
             }

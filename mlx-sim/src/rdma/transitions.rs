@@ -4,6 +4,7 @@
 //! the wrong one finds it unset. Source: Linux 6.12, mlx5_ib's `qp.c`, and the verbs that it implements.
 
 use mlx_regs::Status;
+use mlx_regs::address::AddressPath;
 use mlx_regs::queue_pair::{
     AtomicMode, InitToInit, InitToReceiving, MigrationState, OptionalFields as Fields, PathMtu,
     QueuePairContext, QueuePairState as State, ReceivingToSending, ResetToInit, SendErrorToSending,
@@ -18,7 +19,8 @@ use crate::model::Model;
 
 const RIGHTS: u32 = Fields::REMOTE_READ.0 | Fields::REMOTE_WRITE.0 | Fields::REMOTE_ATOMIC.0;
 const KEYS: u32 = Fields::PKEY_INDEX.0 | Fields::Q_KEY.0;
-const WHILE_RUNNING: u32 = RIGHTS | Fields::Q_KEY.0 | Fields::RNR_TIMEOUT.0 | Fields::MIGRATION_STATE.0;
+const MIGRATION: u32 = Fields::ALTERNATE_PATH.0 | Fields::MIGRATION_STATE.0;
+const WHILE_RUNNING: u32 = RIGHTS | Fields::Q_KEY.0 | Fields::RNR_TIMEOUT.0 | MIGRATION;
 
 fn copy_selected(context: &mut QueuePairContext, wanted: &QueuePairContext, mask: u32) {
     let (selected, path) = (|field: Fields| mask & field.0 != 0, wanted.primary_address_path());
@@ -42,9 +44,6 @@ fn copy_selected(context: &mut QueuePairContext, wanted: &QueuePairContext, mask
     }
     if selected(Fields::RNR_TIMEOUT) {
         context.set_min_rnr_nak(wanted.min_rnr_nak());
-    }
-    if selected(Fields::MIGRATION_STATE) {
-        context.set_pm_state(wanted.pm_state());
     }
 }
 
@@ -81,9 +80,14 @@ impl Model {
             }
             required(model, &mut context, wanted)?;
             copy_selected(&mut context, wanted, mask);
+            model.take_alternate(&mut context, wanted, mask)?;
             model.check_settings(&context)?;
             model.function.objects.ledger.set_needs(pair.object(), needs(&context))?;
+            let was_armed = pair.context.pm_state() == MigrationState::ARMED;
             pair.context = *context.set_state(to);
+            if was_armed && context.pm_state() == MigrationState::MIGRATED {
+                model.migrate(pair);
+            }
             match (from, to) {
                 (State::INIT, State::READY_TO_RECEIVE) => pair.responder.expected = context.next_rcv_psn(),
                 (State::READY_TO_RECEIVE, State::READY_TO_SEND) => pair.requester.start(&context),
@@ -93,14 +97,26 @@ impl Model {
         }))?
     }
 
-    fn check_settings(&self, context: &QueuePairContext) -> Outcome {
-        let path = context.primary_address_path();
+    pub(super) fn check_port_and_partition(&self, path: &AddressPath) -> Outcome {
         ensure(path.vhca_port_num() == 1, "the function's port is number 1")?;
         ensure(
             usize::from(path.pkey_index()) < self.partitions().len(),
             "the partition index is past the table",
+        )
+    }
+
+    pub(super) fn check_path(&self, path: &AddressPath) -> Outcome {
+        let rates = self.function.capabilities.general().stat_rate_support();
+        ensure(
+            path.stat_rate() == 0 || rates >> path.stat_rate() & 1 != 0,
+            "the card cannot keep to this rate",
         )?;
-        ensure(context.pm_state() == MigrationState::MIGRATED, "path migration is not modelled")?;
+        ensure(!path.fl(), "forced loopback is not modelled")?;
+        self.route(path).map(drop).map_err(|reason| Refusal::new(Status::BAD_PARAMETER, reason))
+    }
+
+    fn check_settings(&self, context: &QueuePairContext) -> Outcome {
+        self.check_port_and_partition(context.primary_address_path())?;
         // Linux sets these bits on other services too, where they mean nothing.
         let atomics = context.rae() && context.st() == Service::RELIABLE;
         let known_mode = context.atomic_mode() >= AtomicMode::STANDARD;
@@ -109,7 +125,9 @@ impl Model {
 
     pub(crate) fn reset_to_init(&mut self, call: Call<ResetToInit>) -> Outcome {
         transition!(self, call, RESET => INIT, 0, |_, context, wanted| {
-            copy_selected(context, wanted, RIGHTS | KEYS | Fields::PORT.0 | Fields::MIGRATION_STATE.0);
+            copy_selected(context, wanted, RIGHTS | KEYS | Fields::PORT.0);
+            ensure(wanted.pm_state() == MigrationState::MIGRATED, "a queue pair starts with one path")?;
+            context.set_pm_state(MigrationState::MIGRATED);
             context.set_rlky(context.rlky() || wanted.rlky()).set_counter_set_id(wanted.counter_set_id());
             if context.pd() == 0 {
                 context.set_pd(wanted.pd());
@@ -123,7 +141,7 @@ impl Model {
     }
 
     pub(crate) fn init_to_receiving(&mut self, call: Call<InitToReceiving>) -> Outcome {
-        transition!(self, call, INIT => READY_TO_RECEIVE, RIGHTS | KEYS, Self::take_peer)
+        transition!(self, call, INIT => READY_TO_RECEIVE, RIGHTS | KEYS | Fields::ALTERNATE_PATH.0, Self::take_peer)
     }
 
     fn take_peer(&self, context: &mut QueuePairContext, wanted: &QueuePairContext) -> Outcome {
@@ -143,10 +161,7 @@ impl Model {
         )?;
         let (mut path, bound) = (*wanted.primary_address_path(), context.primary_address_path());
         ensure(path.vhca_port_num() == bound.vhca_port_num(), "the path is not on the queue pair's port")?;
-        let has_rate = path.stat_rate() == 0 || general.stat_rate_support() >> path.stat_rate() & 1 != 0;
-        ensure(has_rate, "the card cannot keep to this rate")?;
-        ensure(!path.fl(), "forced loopback is not modelled")?;
-        self.route(&path).map_err(|reason| Refusal::new(Status::BAD_PARAMETER, reason))?;
+        self.check_path(&path)?;
         *context.primary_address_path_mut() = *path.set_pkey_index(bound.pkey_index());
         context.set_remote_qpn(wanted.remote_qpn()).set_next_rcv_psn(wanted.next_rcv_psn());
         context.set_log_rra_max(wanted.log_rra_max()).set_min_rnr_nak(wanted.min_rnr_nak());
@@ -169,7 +184,7 @@ impl Model {
     }
 
     pub(crate) fn send_error_to_sending(&mut self, call: Call<SendErrorToSending>) -> Outcome {
-        transition!(self, call, SEND_ERROR => READY_TO_SEND, WHILE_RUNNING, |_, _, _| Ok(()))
+        transition!(self, call, SEND_ERROR => READY_TO_SEND, WHILE_RUNNING & !MIGRATION, |_, _, _| Ok(()))
     }
 
     pub(crate) fn stop_queue_pair(&mut self, call: Call<ToError>) -> Outcome {

@@ -78,6 +78,8 @@ pub(crate) struct Source {
     pub(crate) gid_index: u8,
     pub(crate) mac: MacAddress,
     pub(crate) lid: u16,
+    /// The port has 2 to this power LIDs.
+    pub(crate) lmc: u8,
     pub(crate) partition_index: u16,
     /// Whether every packet needs a global route header.
     pub(crate) global: bool,
@@ -97,6 +99,11 @@ impl LocalAddress {
     /// The global address.
     pub fn gid(&self) -> Gid {
         self.source.gid
+    }
+
+    /// On InfiniBand, the port's LIDs. With an LMC above 0 it has several, each with routes of its own.
+    pub fn lids(&self) -> core::ops::RangeInclusive<u16> {
+        self.source.lid..=self.source.lid | ((1 << self.source.lmc) - 1)
     }
 
     /// The most payload in one packet, which is also the longest datagram.
@@ -201,6 +208,7 @@ async fn add_roce(
         gid_index: free as u8,
         mac,
         lid: 0,
+        lmc: 0,
         partition_index: 0,
         global: true,
         mtu,
@@ -211,8 +219,9 @@ async fn add_roce(
 
 /// The port's address as it is now, in the first partition, and whether the port is active.
 pub(crate) async fn infiniband_source(control: &mut Control) -> Result<(Source, bool), Error> {
-    let (lid, global, state) =
-        port::context(control).await.map(|it| (it.lid(), it.grh_required(), it.vport_state()))?;
+    let (lid, lmc, global, state) = port::context(control)
+        .await
+        .map(|it| (it.lid(), it.lmc() & 7, it.grh_required(), it.vport_state()))?;
     let (gid, mtu) = port::gid_and_mtu(control).await?;
     let source = Source {
         roce: false,
@@ -220,6 +229,7 @@ pub(crate) async fn infiniband_source(control: &mut Control) -> Result<(Source, 
         gid_index: 0,
         mac: MacAddress([0; 6]),
         lid,
+        lmc,
         partition_index: 0,
         global,
         mtu,

@@ -21,6 +21,7 @@ pub struct Path {
     hop_limit: u8,
     flow_label: u32,
     global: bool,
+    source_lid: Option<u16>,
     /// InfiniBand's code for the rate of the slowest link, or 0.
     pub(crate) rate: u8,
     pub(crate) patience: Patience,
@@ -49,6 +50,7 @@ impl Path {
             hop_limit: 64,
             flow_label: 0,
             global: false,
+            source_lid: None,
             rate: 0,
             patience: Patience::NONE,
         }
@@ -91,6 +93,21 @@ impl Path {
     pub const fn global(mut self, global: bool) -> Self {
         self.global = global;
         self
+    }
+
+    /// On InfiniBand, which of the port's [LIDs](crate::rdma::LocalAddress::lids) packets come from, and so
+    /// where the peer's go. The default is the first.
+    #[doc(alias = "src_path_bits")]
+    pub const fn source_lid(mut self, lid: u16) -> Self {
+        self.source_lid = Some(lid);
+        self
+    }
+
+    /// The low bits of the source LID.
+    fn path_bits(&self, source: &Source) -> Result<u8, RdmaError> {
+        let bits = self.source_lid.map_or(0, |lid| lid ^ source.lid);
+        RdmaError::check_address(bits >> source.lmc == 0, "the source LID is not one of the port's")?;
+        Ok(bits as u8)
     }
 
     /// Checks all that the card would cut to size or send nowhere, and says whether the path is global.
@@ -171,7 +188,7 @@ impl Path {
             path.set_udp_sport(source_port(label)).set_eth_prio(self.service_level);
             path.set_dscp(self.traffic_class as u8 >> 2);
         } else {
-            path.set_rlid(self.peer.lid).set_sl(self.service_level);
+            path.set_mlid(self.path_bits(source)?).set_rlid(self.peer.lid).set_sl(self.service_level);
         }
         Ok(*path.set_vhca_port_num(PORT).set_stat_rate(self.rate_limit(source)))
     }
@@ -190,7 +207,7 @@ impl Path {
             vector.set_udp_sport(source_port(self.flow_label)).set_sl(self.service_level << 1);
             *vector.set_tclass(vector.tclass() | ECN_CAPABLE).rmac_mut() = self.peer.mac.0;
         } else {
-            vector.set_rlid(self.peer.lid).set_sl(self.service_level);
+            vector.set_mlid(self.path_bits(source)?).set_rlid(self.peer.lid).set_sl(self.service_level);
         }
         Ok(DatagramAddress(*vector.set_stat_rate(self.rate_limit(source))))
     }

@@ -53,7 +53,7 @@ pub(crate) async fn context(control: &mut Control) -> Result<InfinibandPortConte
     let node: NodeInfo = own_attribute(control, Attribute::NODE_INFO, 0).await?;
     let (info, mut context) = (own_port_info(control).await?, InfinibandPortContext::ZERO);
     context.set_node_guid(node.node_guid()).set_port_guid(node.port_guid());
-    context.set_vport_state(info.port_state()).set_lid(info.lid());
+    context.set_vport_state(info.port_state()).set_lid(info.lid()).set_lmc(info.lmc());
     context.set_sm_lid(info.sm_lid()).set_sm_sl(info.master_sm_sl()).set_cap_mask1(info.cap_mask());
     // The function has the port to itself.
     Ok(*context.set_has_smi(true).set_cap_mask1_field_select(u32::MAX))

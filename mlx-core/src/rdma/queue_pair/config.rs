@@ -53,6 +53,10 @@ impl Settings {
         self.service.0 == Code::DATAGRAM.0
     }
 
+    pub(crate) const fn is_reliable(&self) -> bool {
+        matches!(self.service, Code::RELIABLE | Code::EXTENDED_RELIABLE)
+    }
+
     /// The blocks of the send ring. A small datagram takes two, and any other small request one.
     pub(crate) const fn blocks(&self) -> usize {
         let blocks = (at_most(self.send_depth, DEEPEST) << self.is_datagram() as u32).next_power_of_two();

@@ -27,6 +27,10 @@ static QUEUE_PAIR: Kind =
             Mishap::QueuePair(number, fault) if number == it.number => {
                 Some(Event::QueuePairFailed { number, fault })
             }
+            Mishap::Migration(number, true) if number == it.number => Some(Event::PathMigrated { number }),
+            Mishap::Migration(number, false) if number == it.number => {
+                Some(Event::PathMigrationFailed { number })
+            }
             _ => None,
         });
 

@@ -6,6 +6,7 @@ pub(super) mod connect;
 pub(super) mod create;
 pub(super) mod life;
 pub(super) mod members;
+pub(super) mod migration;
 mod multicast;
 mod receive;
 pub(super) mod request;
