@@ -18,6 +18,7 @@ use mlx_core::infiniband::fabric::{Address, Config, Mad, Transport};
 use mlx_core::infiniband::{ConnectionEvent, Route};
 use mlx_core::rdma::{Endpoint, QueuePairConfig, Request};
 use mlx_fuzz::{Patch, assert_memory_respected};
+use mlx_regs::erf::RecordHeader;
 use mlx_sim::Profile;
 use pcap_file::pcap::PcapReader;
 
@@ -40,12 +41,11 @@ struct Capture(Arc<Mutex<Vec<u8>>>);
 impl Capture {
     /// The queue pair that each datagram went to, and its bytes.
     fn datagrams(&self) -> Vec<(u32, Vec<u8>)> {
-        const ENDACE_HEADER: usize = 16;
         const DATAGRAM: u8 = 0x64;
         let (file, mut datagrams) = (self.0.lock().unwrap(), Vec::new());
         let mut reader = PcapReader::new(&file[..]).unwrap();
         while let Some(record) = reader.next_packet().transpose().unwrap() {
-            let packet = &record.data()[ENDACE_HEADER..];
+            let packet = &record.data()[size_of::<RecordHeader>()..];
             let transport = &packet[if packet[1] & 3 == 3 { 48 } else { 8 }..packet.len() - 6];
             if transport[0] == DATAGRAM {
                 let to = u32::from_be_bytes([0, transport[5], transport[6], transport[7]]);

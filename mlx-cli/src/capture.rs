@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mlx_core::ethernet::{Filter, ReceiveConfig, ReceiveQueue};
 use mlx_core::hal::Hal;
 use mlx_core::{Error, Operation};
@@ -16,6 +16,8 @@ use crate::port::{BURST, Port, with_port};
 use crate::{interrupt, output};
 
 const DEPTH: usize = 1024;
+const NOT_ON_INFINIBAND: &str = "the port is set to InfiniBand, where no public command makes a card copy its packets. \
+    NVIDIA's ibdump can, under Linux's driver; `mlx sm --capture` records a manager's MADs, and `mlx sim --capture` all of a model's packets";
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -57,6 +59,7 @@ impl Capture<'_> {
         // Opening a named pipe blocks until it has a reader, so until here a signal must still kill.
         let file = OutputFile::in_place(path)?;
         interrupt::catch()?;
+        ensure!(port.device.info().is_ethernet(), NOT_ON_INFINIBAND);
         port.set_mtu(usize::from(*mtu))?;
         port.face_the_wire()?;
         let pool = port.pool(DEPTH + 2 * BURST)?;

@@ -42,6 +42,7 @@ pub mod counter;
 pub mod describe;
 pub mod diagnostic;
 pub mod doorbell;
+pub mod erf;
 pub mod event;
 pub mod explain;
 pub mod function;

@@ -3,15 +3,13 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
+use mlx_regs::erf::RecordHeader;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriteError, PcapWriter};
 use pcap_file::{DataLink, Endianness};
+use zerocopy::IntoBytes;
 
 use crate::model::Model;
 use crate::rdma::link_checksum;
-
-/// Wireshark reads InfiniBand packets inside Endace's records (ERF), where they are type 21.
-const ENDACE_INFINIBAND: u8 = 21;
-const ENDACE_HEADER_BYTES: usize = 16;
 
 pub(crate) struct Capture {
     /// Or the first error, after which nothing is written.
@@ -40,18 +38,9 @@ impl Capture {
 }
 
 fn endace_record(time: Duration, packet: &[u8]) -> Vec<u8> {
-    const VARYING_LENGTH: u8 = 1 << 2;
-    let (stamp, checksum) = (((time.as_nanos() << 32) / 1_000_000_000) as u64, link_checksum(packet));
-    let length = packet.len() + checksum.len();
-    let lengths = [ENDACE_HEADER_BYTES + length, 0, length].map(|bytes| (bytes as u16).to_be_bytes());
-    [
-        &stamp.to_le_bytes()[..],
-        &[ENDACE_INFINIBAND, VARYING_LENGTH],
-        lengths.as_flattened(),
-        packet,
-        &checksum,
-    ]
-    .concat()
+    let checksum = link_checksum(packet);
+    let header = RecordHeader::infiniband(time, 0, (packet.len() + checksum.len()) as u16);
+    [header.as_bytes(), packet, &checksum].concat()
 }
 
 impl Model {

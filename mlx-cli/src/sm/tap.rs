@@ -5,15 +5,16 @@ use std::time::SystemTime;
 
 use anyhow::{Result, anyhow};
 use byteorder::BigEndian;
+use mlx_core::regs::erf::RecordHeader;
 use mlx_fabric::{Address, Mad, Transport};
 use pcap_file::pcap::{PcapHeader, RawPcapPacket};
 use pcap_file::{DataLink, Endianness};
+use zerocopy::IntoBytes;
 
 use super::Attachment;
 use super::outlet::Outlet;
 use crate::output_file::OutputFile;
 
-const ERF_INFINIBAND: u8 = 21;
 const UNRELIABLE_SEND: u8 = 0x64;
 const GENERAL_SERVICES_KEY: u32 = 0x8001_0000;
 /// The local route, base and datagram headers, the MAD, and the two checksums.
@@ -86,7 +87,6 @@ impl<A> Tap<A> {
         let (own, peer) = ((0, peer.queue_pair.min(1)), (peer.lid, peer.queue_pair));
         let (from, to) = if sent { (own, peer) } else { (peer, own) };
         let (lane, key) = if to.1 == 0 { (15, 0) } else { (0, GENERAL_SERVICES_KEY) };
-        let length = 16 + PACKET;
         let headers = [
             lane << 28 | 2 << 16 | u32::from(to.0),
             u32::from(PACKET / 4) << 16 | u32::from(from.0),
@@ -96,20 +96,14 @@ impl<A> Tap<A> {
             key,
             from.1,
         ];
-        let parts: [&[u8]; 6] = [
-            &(((time.as_nanos() << 32) / 1_000_000_000) as u64).to_le_bytes(),
-            &[ERF_INFINIBAND, 4 | u8::from(!sent)],
-            &[length, 0, PACKET].map(u16::to_be_bytes).concat(),
-            &headers.map(u32::to_be_bytes).concat(),
-            mad,
-            &[0; 6],
-        ];
+        let header = RecordHeader::infiniband(time, u8::from(!sent), PACKET);
+        let data = [header.as_bytes(), &headers.map(u32::to_be_bytes).concat(), mad, &[0; 6]].concat();
         let record = RawPcapPacket {
             ts_sec: time.as_secs() as u32,
             ts_frac: time.subsec_micros(),
-            incl_len: length.into(),
-            orig_len: length.into(),
-            data: parts.concat().into(),
+            incl_len: data.len() as u32,
+            orig_len: data.len() as u32,
+            data: data.into(),
         };
         record.write_to::<_, BigEndian>(&mut self.batch).expect("a vector takes any bytes");
         if self.batch.len() >= BATCH_BYTES {

@@ -29,6 +29,7 @@ fn the_wrong_kind_of_port_is_refused_with_the_reason() {
     folder.run("sm --once", 1).mentions("set to Ethernet").mentions("--ibsim NODE");
     folder.run("sm --ibsim H0 --routing fastest", 2).mentions("updn");
     folder.run("--device sim:cx4-ib host --ip 192.0.2.1/24", 1).mentions("no subnet");
+    folder.run("--device sim:cx4-ib capture packets", 1).mentions("ibdump");
     folder.run("sim --idle-cards 1 --socket card", 2).mentions("InfiniBand card");
 }
 
