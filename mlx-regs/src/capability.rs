@@ -403,6 +403,8 @@ layouts! {
         0x00 [31] nic_rx_multi_path_tirs: bool,
         0x00 [30] nic_rx_multi_path_tirs_fts: bool,
         0x00 [29] allow_sniffer_and_nic_rx_shared_tir: bool,
+        0x04 [20:16] log_max_packet_reformat_context: u8,
+        0x04 [9:0] max_encap_header_size: u16,
         0x40 [..] flow_table_properties_nic_receive: FlowTableCapabilities,
         0x80 [..] flow_table_properties_nic_receive_rdma: FlowTableCapabilities,
         0xc0 [..] flow_table_properties_nic_receive_sniffer: FlowTableCapabilities,

@@ -32,6 +32,7 @@ mod access;
 #[macro_use]
 mod declare;
 
+pub mod actions;
 pub mod address;
 pub mod capability;
 pub mod command;
@@ -70,6 +71,7 @@ pub use zerocopy::big_endian::{U32 as Be32, U64 as Be64};
 /// Every layout in this crate.
 pub fn layouts() -> impl Iterator<Item = &'static describe::Description> {
     [
+        actions::LAYOUTS,
         address::LAYOUTS,
         capability::LAYOUTS,
         command::LAYOUTS,
@@ -106,6 +108,7 @@ pub fn layouts() -> impl Iterator<Item = &'static describe::Description> {
 /// Every set of named values in this crate.
 pub fn value_sets() -> impl Iterator<Item = &'static describe::ValueSet> {
     [
+        actions::VALUE_SETS,
         address::VALUE_SETS,
         capability::VALUE_SETS,
         completion::VALUE_SETS,
@@ -136,6 +139,7 @@ pub fn value_sets() -> impl Iterator<Item = &'static describe::ValueSet> {
 /// Every command that has a layout in this crate.
 pub fn commands() -> impl Iterator<Item = &'static describe::CommandDescription> {
     [
+        actions::COMMANDS,
         address::COMMANDS,
         capability::COMMANDS,
         command::COMMANDS,

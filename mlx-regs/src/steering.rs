@@ -1,4 +1,4 @@
-//! Flow tables, which decide where a received frame goes.
+//! Flow tables, which decide where a frame goes.
 
 use crate::command::Reply;
 use crate::vport::MacEntry;
@@ -158,7 +158,7 @@ layouts! {
 
     /// What an entry matches and does.
     struct FlowContext("flow_context", 0x300 bytes) {
-        0x00 [..] push_vlan: [u8; 4],
+        0x00 [..] push_vlan: VlanTag,
         0x04 [31:0] group_id: u32,
         0x08 [23:0] flow_tag: u32,
         0x0c [15:0] action: FlowAction,
@@ -170,7 +170,7 @@ layouts! {
         0x14 [23:0] flow_counter_list_size: u32,
         0x18 [31:0] packet_reformat_id: u32,
         0x1c [31:0] modify_header_id: u32,
-        0x20 [..] push_vlan_2: [u8; 4],
+        0x20 [..] push_vlan_2: VlanTag,
         0x24 [31:0] encrypt_decrypt_obj_id: u32,
         0x40 [..] match_value: MatchParameters,
         0x240 [..] execute_aso: [Be64; 4],
@@ -179,9 +179,9 @@ layouts! {
     /// The mask of a group, or the values of an entry.
     struct MatchParameters("fte_match_param", 0x200 bytes) {
         0x00 [..] outer_headers: HeaderMatch,
-        0x40 [..] misc_parameters: [u8; 64],
+        0x40 [..] misc_parameters: MiscMatch,
         0x80 [..] inner_headers: HeaderMatch,
-        0xc0 [..] misc_parameters_2: [u8; 64],
+        0xc0 [..] misc_parameters_2: MetadataMatch,
         0x100 [..] misc_parameters_3: [u8; 64],
         0x140 [..] misc_parameters_4: [u8; 64],
         0x180 [..] misc_parameters_5: [u8; 64],
@@ -214,6 +214,40 @@ layouts! {
         0x1c [15:0] udp_dport: u16,
         0x20 [..] src_ipv4_src_ipv6: [u8; 16],
         0x30 [..] dst_ipv4_dst_ipv6: [u8; 16],
+    }
+
+    /// Where a frame came from, and the fields of tunnels.
+    struct MiscMatch("fte_match_set_misc", 0x40 bytes) {
+        0x00 [23:0] source_sqn: u32,
+        0x04 [31:16] source_eswitch_owner_vhca_id: u16,
+        0x04 [15:0] source_port: u16,
+        0x14 [31:8] vxlan_vni: u32,
+    }
+
+    /// The registers that go with a frame from table to table.
+    struct MetadataMatch("fte_match_set_misc2", 0x40 bytes) {
+        0x10 [31:0] metadata_reg_c_7: u32,
+        0x14 [31:0] metadata_reg_c_6: u32,
+        0x18 [31:0] metadata_reg_c_5: u32,
+        0x1c [31:0] metadata_reg_c_4: u32,
+        0x20 [31:0] metadata_reg_c_3: u32,
+        0x24 [31:0] metadata_reg_c_2: u32,
+        0x28 [31:0] metadata_reg_c_1: u32,
+        0x2c [31:0] metadata_reg_c_0: u32,
+    }
+
+    /// The tag that an entry pushes.
+    struct VlanTag("vlan", 0x4 bytes) {
+        0x00 [31:16] ethtype: u16,
+        0x00 [15:13] prio: u8,
+        0x00 [12] cfi: bool,
+        0x00 [11:0] vid: u16,
+    }
+
+    /// A destination with its own encapsulation. Where an entry has these, its counters take as much room.
+    struct ExtendedDestination("extended_dest_format", 0x10 bytes) {
+        0x00 [..] destination_entry: Destination,
+        0x08 [31:0] packet_reformat_id: u32,
     }
 
     /// Where an entry forwards to.
@@ -257,6 +291,11 @@ values! {
         DROP = 0x2,
         FORWARD = 0x4 as "FWD_DEST",
         COUNT = 0x8,
+        REFORMAT = 0x10 as "PACKET_REFORMAT",
+        DECAP = 0x20,
+        MODIFY_HEADER = 0x40 as "MOD_HDR",
+        POP_VLAN = 0x80 as "VLAN_POP",
+        PUSH_VLAN = 0x100 as "VLAN_PUSH",
     }
 
     /// The kind of a destination.
@@ -264,6 +303,7 @@ values! {
         VPORT = 0x0,
         FLOW_TABLE = 0x1,
         TIR = 0x2,
+        UPLINK = 0x8,
     }
 
     /// The bits that say which parts of a mask are in use.
@@ -271,6 +311,7 @@ values! {
         OUTER_HEADERS = 0x1,
         MISC_PARAMETERS = 0x2,
         INNER_HEADERS = 0x4,
+        MISC_PARAMETERS_2 = 0x8,
     }
 }
 

@@ -57,6 +57,9 @@ kinds! {
     FlowGroup: "flow group" from [0x6600, 0, 0x80_6600],
     FlowEntry: "flow entry" from [1, 1, 1],
     FlowCounter: "flow counter" from [0x80_0001, 1, 0x8000_0001],
+    FlowCounterBulk: "bulk of flow counters" from [1, 0, 0x100],
+    Reformat: "header that encapsulates" from [0xaa00, 0, 0x8000_aa00],
+    Rewrite: "rewrite of headers" from [0xbb00, 0, 0x8000_bb00],
 }
 
 impl ObjectKind {
@@ -84,7 +87,6 @@ impl fmt::Display for Object {
 struct Entry {
     needs: Vec<Object>,
     users: usize,
-    memory: Vec<Range<u64>>,
     /// Whether the driver has freed it, so that it only keeps its number until its last user has gone.
     abandoned: bool,
 }
@@ -98,6 +100,8 @@ struct Numbers {
 
 pub(crate) struct Ledger {
     entries: BTreeMap<Object, Entry>,
+    /// Apart, since it is searched whole, and most objects hold none.
+    memory: BTreeMap<Object, Vec<Range<u64>>>,
     numbers: BTreeMap<ObjectKind, Numbers>,
     /// Added to every number.
     pub(crate) shift: u32,
@@ -118,6 +122,7 @@ impl Ledger {
         let (numbering, reuses_numbers) = (options.firmware.numbering, options.firmware.reuses_numbers);
         Self {
             entries: BTreeMap::new(),
+            memory: BTreeMap::new(),
             numbers: BTreeMap::new(),
             shift,
             dictated: None,
@@ -193,17 +198,21 @@ impl Ledger {
 
     /// Notes memory that the card may touch for as long as the object exists.
     pub(crate) fn hold(&mut self, object: Object, memory: impl IntoIterator<Item = Range<u64>>) {
-        self.entries.entry(object).and_modify(|entry| entry.memory.extend(memory));
+        if self.entries.contains_key(&object) {
+            self.memory.entry(object).or_default().extend(memory);
+        }
     }
 
     /// Forgets the memory that an object has held so far.
     pub(crate) fn release(&mut self, object: Object) {
-        self.entries.entry(object).and_modify(|entry| entry.memory.clear());
+        self.memory.remove(&object);
     }
 
     pub(crate) fn holder(&self, range: &Range<u64>) -> Option<Object> {
-        let holds = |entry: &Entry| entry.memory.iter().any(|held| overlap(held, range));
-        self.entries.iter().find(|(_, entry)| holds(entry)).map(|(&object, _)| object)
+        self.memory
+            .iter()
+            .find(|(_, held)| held.iter().any(|held| overlap(held, range)))
+            .map(|(&object, _)| object)
     }
 
     pub(crate) fn destroy(&mut self, object: Object) -> Result<(), Refusal> {
@@ -234,6 +243,7 @@ impl Ledger {
 
     fn remove(&mut self, object: Object) {
         self.entries.remove(&object);
+        self.memory.remove(&object);
         self.numbers.entry(object.kind).or_default().returned.insert(object.number);
     }
 }

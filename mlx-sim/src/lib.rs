@@ -24,6 +24,7 @@ mod choices;
 mod datapath;
 mod fault;
 mod firmware;
+mod flow;
 mod hal;
 mod impairment;
 mod ledger;

@@ -86,6 +86,11 @@ impl Profile {
         matches!(self, Self::Cx4Infiniband)
     }
 
+    /// Whether flow tables can do more than forward, drop and count. DPDK asks for a ConnectX-5 or later.
+    pub(crate) const fn has_offloads(self) -> bool {
+        matches!(self, Self::Cx5 | Self::Cx6Dx | Self::BlueField)
+    }
+
     /// Major, minor and subminor. Only the recorded card's are all known; the others' subminors, and the
     /// versions of the ConnectX-6 Dx and the BlueField, are assumed.
     pub(crate) const fn firmware(self) -> [u16; 3] {

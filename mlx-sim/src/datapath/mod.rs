@@ -6,12 +6,10 @@ mod completions;
 mod compression;
 mod events;
 mod findings;
-mod flow_tables;
 mod keys;
-mod matching;
 mod merge;
-mod offload;
-mod packet;
+pub(crate) mod offload;
+pub(crate) mod packet;
 mod receive_pool;
 mod receive_queue;
 mod send_queue;
@@ -21,12 +19,11 @@ mod spread;
 mod strides;
 mod switch;
 mod translation;
-mod tunnel;
+pub(crate) mod tunnel;
 mod work_queue;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mlx_regs::counter::TrafficCounter;
 use mlx_regs::work_queue::ReceiveInterfaceContext;
 
 pub(crate) use self::completions::Failure;
@@ -44,7 +41,7 @@ use crate::rdma::Rdma;
 pub(crate) struct Objects {
     pub(crate) ledger: Ledger,
     pub(crate) out_of_buffer: BTreeMap<u32, u32>,
-    pub(crate) flow_counters: BTreeMap<u32, TrafficCounter>,
+    pub(crate) flow: crate::flow::Flow,
     pub(crate) rdma: Rdma,
     pub(crate) keys: BTreeMap<u32, translation::Key>,
     event_queues: BTreeMap<u32, events::EventQueue>,
@@ -66,6 +63,4 @@ pub(crate) struct Objects {
     receive_interfaces: BTreeMap<u32, ReceiveInterfaceContext>,
     /// Each receive interface, with the send queues that its self-loopback filter does not know of.
     unfiltered: BTreeMap<u32, BTreeSet<u32>>,
-    flow_tables: BTreeMap<u32, flow_tables::FlowTable>,
-    root_table: Option<u32>,
 }

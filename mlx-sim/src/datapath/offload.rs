@@ -19,7 +19,7 @@ const ACKNOWLEDGE: u16 = 0x10;
 const WINDOW_REDUCED: u8 = 0x80;
 
 /// The ones' complement sum of `bytes` and `start`.
-pub(super) fn sum(bytes: &[u8], start: u64) -> u16 {
+pub(crate) fn sum(bytes: &[u8], start: u64) -> u16 {
     let (pairs, last) = bytes.as_chunks();
     let mut total = start + pairs.iter().map(|&pair| u64::from(u16::from_be_bytes(pair))).sum::<u64>();
     total += last.first().map_or(0, |&byte| u64::from(byte) << 8);
@@ -35,11 +35,11 @@ fn transport_sum(frame: &[u8], ip: &Ip, transport: Transport) -> u16 {
     sum(&frame[transport.start..ip.end], pseudo_header.into())
 }
 
-fn checksum_offset(transport: Transport) -> usize {
+pub(crate) fn checksum_offset(transport: Transport) -> usize {
     transport.start + if transport.protocol == TCP { 16 } else { 6 }
 }
 
-fn put(frame: &mut [u8], offset: usize, value: u16) {
+pub(crate) fn put(frame: &mut [u8], offset: usize, value: u16) {
     frame[offset..offset + 2].copy_from_slice(&value.to_be_bytes());
 }
 

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-pub(super) const ADDRESS_BYTES: usize = 12;
-pub(super) const ETHERNET_BYTES: usize = 14;
-pub(super) const TAG_BYTES: usize = 4;
+pub(crate) const ADDRESS_BYTES: usize = 12;
+pub(crate) const ETHERNET_BYTES: usize = 14;
+pub(crate) const TAG_BYTES: usize = 4;
 /// The frame check sequence, which limits and counters include, though the model's frames do not.
 pub(crate) const CHECKSUM_BYTES: usize = 4;
-pub(super) const CUSTOMER_TAG: u16 = 0x8100;
-pub(super) const SERVICE_TAG: u16 = 0x88a8;
-pub(super) const TCP: u8 = 6;
-pub(super) const UDP: u8 = 17;
+pub(crate) const CUSTOMER_TAG: u16 = 0x8100;
+pub(crate) const SERVICE_TAG: u16 = 0x88a8;
+pub(crate) const TCP: u8 = 6;
+pub(crate) const UDP: u8 = 17;
 
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
@@ -37,53 +37,53 @@ impl Cast {
     }
 }
 
-pub(super) fn destination(frame: &[u8]) -> [u8; 6] {
+pub(crate) fn destination(frame: &[u8]) -> [u8; 6] {
     frame.first_chunk().copied().unwrap_or_default()
 }
 
 /// The big-endian 16 bits at `offset`, or zero past the end.
-pub(super) fn half_word(frame: &[u8], offset: usize) -> u16 {
+pub(crate) fn half_word(frame: &[u8], offset: usize) -> u16 {
     frame.get(offset..).and_then(<[u8]>::first_chunk).map_or(0, |&bytes| u16::from_be_bytes(bytes))
 }
 
 /// Offsets count from the start of the frame.
-pub(super) struct Headers {
+pub(crate) struct Headers {
     /// The kind and the control information of the first VLAN tag.
-    pub(super) tag: Option<(u16, u16)>,
-    pub(super) ethertype: u16,
+    pub(crate) tag: Option<(u16, u16)>,
+    pub(crate) ethertype: u16,
     /// Where the Ethernet header and its tags end.
-    pub(super) network: usize,
-    pub(super) ip: Option<Ip>,
+    pub(crate) network: usize,
+    pub(crate) ip: Option<Ip>,
     /// Absent in a fragment.
-    pub(super) transport: Option<Transport>,
+    pub(crate) transport: Option<Transport>,
 }
 
-pub(super) struct Ip {
-    pub(super) version: u8,
+pub(crate) struct Ip {
+    pub(crate) version: u8,
     /// The end of the header, with IPv4's options but without IPv6's extensions.
-    pub(super) header_end: usize,
-    pub(super) payload: usize,
+    pub(crate) header_end: usize,
+    pub(crate) payload: usize,
     /// The end of the packet, before any padding.
-    pub(super) end: usize,
+    pub(crate) end: usize,
     /// Whether the frame holds as much as the header says.
-    pub(super) complete: bool,
-    pub(super) protocol: u8,
-    pub(super) fragment: bool,
-    pub(super) source: Range<usize>,
-    pub(super) destination: Range<usize>,
+    pub(crate) complete: bool,
+    pub(crate) protocol: u8,
+    pub(crate) fragment: bool,
+    pub(crate) source: Range<usize>,
+    pub(crate) destination: Range<usize>,
 }
 
 /// A TCP or UDP header.
 #[derive(Clone, Copy)]
-pub(super) struct Transport {
-    pub(super) protocol: u8,
-    pub(super) start: usize,
-    pub(super) header_end: usize,
+pub(crate) struct Transport {
+    pub(crate) protocol: u8,
+    pub(crate) start: usize,
+    pub(crate) header_end: usize,
 }
 
 impl Headers {
     /// With `trust_length`, the IP header's length ends the packet. Otherwise the frame's does.
-    pub(super) fn parse(frame: &[u8], trust_length: bool) -> Self {
+    pub(crate) fn parse(frame: &[u8], trust_length: bool) -> Self {
         let mut network = ETHERNET_BYTES;
         while matches!(half_word(frame, network - 2), CUSTOMER_TAG | SERVICE_TAG)
             && network < ETHERNET_BYTES + 2 * TAG_BYTES
@@ -97,7 +97,7 @@ impl Headers {
     }
 
     /// Like [`parse`](Self::parse), for the packet of that type which starts at `network`.
-    pub(super) fn from_network(frame: &[u8], ethertype: u16, network: usize, trust_length: bool) -> Self {
+    pub(crate) fn from_network(frame: &[u8], ethertype: u16, network: usize, trust_length: bool) -> Self {
         let mut ip = match ethertype {
             IPV4 => Ip::version_4(frame, network),
             IPV6 => Ip::version_6(frame, network),
@@ -174,7 +174,7 @@ impl Ip {
 
 impl Transport {
     /// TCP's nine flag bits.
-    pub(super) fn flags(&self, frame: &[u8]) -> u16 {
+    pub(crate) fn flags(&self, frame: &[u8]) -> u16 {
         if self.protocol == TCP { half_word(frame, self.start + 12) & 0x1ff } else { 0 }
     }
 }

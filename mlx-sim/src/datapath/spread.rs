@@ -8,12 +8,16 @@ use mlx_regs::offload::{
     CreateReceiveTable, DestroyReceiveTable, HashFunction, ModifyReceiveInterface, ModifyReceiveTable,
     ReceiveTableContext,
 };
-use mlx_regs::work_queue::{CreateReceiveInterface, DestroyReceiveInterface, ReceiveInterfaceContext};
+use mlx_regs::work_queue::{
+    CreateReceiveInterface, DestroyReceiveInterface, HashFields, ReceiveInterfaceContext,
+};
 use zerocopy::IntoBytes;
 
 use super::packet::{Cast, Headers, TCP, UDP};
 use super::switch::Sender;
+use super::tunnel::Tunnels;
 use crate::firmware::{Call, Outcome, Refusal, ensure, existing, refuse};
+use crate::flow::{Domain, Exit, Packet};
 use crate::model::Model;
 use crate::{Object, ObjectKind};
 
@@ -46,8 +50,13 @@ fn toeplitz(key: &[u8], input: &[u8]) -> u32 {
 }
 
 /// The hash and its `rss_hash_type`. An interface hashes one kind of IP, and the ports of one protocol.
-fn hash(context: &ReceiveInterfaceContext, frame: &[u8], headers: &Headers, other: bool) -> (u32, u8) {
-    let selector = context.rx_hash_field_selector_outer();
+fn hash(
+    context: &ReceiveInterfaceContext,
+    selector: &HashFields,
+    frame: &[u8],
+    headers: &Headers,
+    other: bool,
+) -> (u32, u8) {
     let Some(ip) = headers.ip.as_ref().filter(|ip| (ip.version == 6) == selector.l3_prot_type()) else {
         return (0, 0);
     };
@@ -125,7 +134,9 @@ impl Model {
         ensure(context.rx_hash_fn() <= HashFunction::TOEPLITZ.0, "there is no such hash")?;
 
         ensure(context.packet_merge_mask() == 0 || ethernet.lro_cap(), "the function cannot merge segments")?;
-        ensure(!context.tunneled_offload_en() && !context.tls_en(), "tunnels and TLS are not modelled")
+        let sees_inside = self.function.capabilities.receive_tables().ft_field_support().inner_ip_version();
+        ensure(sees_inside || !context.tunneled_offload_en(), "the function cannot hash inside tunnels")?;
+        ensure(!context.tls_en(), "TLS is not modelled")
     }
 
     pub(crate) fn create_receive_interface(&mut self, call: Call<CreateReceiveInterface>) -> Outcome {
@@ -157,6 +168,7 @@ impl Model {
             context.set_rx_hash_fn(wanted.rx_hash_fn()).set_rx_hash_symmetric(wanted.rx_hash_symmetric());
             *context.rx_hash_toeplitz_key_mut() = *wanted.rx_hash_toeplitz_key();
             *context.rx_hash_field_selector_outer_mut() = *wanted.rx_hash_field_selector_outer();
+            *context.rx_hash_field_selector_inner_mut() = *wanted.rx_hash_field_selector_inner();
         }
         if select.packet_merge() {
             context.set_packet_merge_mask(wanted.packet_merge_mask());
@@ -178,15 +190,17 @@ impl Model {
         Ok(())
     }
 
+    /// Walks a frame from the root table to the receive interfaces that its entries name.
+    pub(super) fn steer(&mut self, packet: Packet, sender: Option<Sender>) {
+        for (exit, Packet { frame, tag, .. }) in self.walk(Domain::Receive, packet) {
+            if let Exit::Interface(interface) = exit {
+                self.spread(interface, &frame, &Headers::parse(&frame, true), tag, sender);
+            }
+        }
+    }
+
     /// Hands a frame that steering has tagged to the queue that an interface picks.
-    pub(super) fn spread(
-        &mut self,
-        interface: u32,
-        frame: &[u8],
-        headers: &Headers,
-        tag: u32,
-        sender: Option<Sender>,
-    ) {
+    fn spread(&mut self, interface: u32, frame: &[u8], headers: &Headers, tag: u32, sender: Option<Sender>) {
         let objects = &self.function.objects;
         let Some(context) = &objects.receive_interfaces.get(&interface).copied() else { return };
         let own = if Cast::of(frame) == Cast::Unicast { OWN_UNICAST } else { OWN_MULTICAST };
@@ -198,7 +212,15 @@ impl Model {
         if is_barred && sender.is_some_and(is_known) {
             return;
         }
-        let (hash, kind) = hash(context, frame, headers, self.options.ethernet.other_hashes);
+        let (inner, other) = (context.rx_hash_field_selector_inner(), self.options.ethernet.other_hashes);
+        let (hash, kind) = if context.tunneled_offload_en() && inner.selected_fields() != 0 {
+            let (capabilities, vxlan_ports) =
+                (&self.function.capabilities.ethernet, &self.function.vport.vxlan_ports);
+            let payload = Tunnels { capabilities, vxlan_ports }.inner(frame, true);
+            payload.map_or((0, 0), |(start, headers)| hash(context, inner, &frame[start..], &headers, other))
+        } else {
+            hash(context, context.rx_hash_field_selector_outer(), frame, headers, other)
+        };
         let queue = match objects.receive_tables.get(&context.indirect_table()) {
             Some(table) if context.disp_type() == INDIRECT => {
                 table.queues[hash as usize % table.queues.len()].number

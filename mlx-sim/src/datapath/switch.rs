@@ -112,7 +112,7 @@ impl Model {
             self.function.vport.count_received(frame);
         }
         if self.bus.master {
-            self.steer(frame, sender);
+            self.steer(crate::flow::Packet::new(frame.to_vec(), 0, 0), sender);
         }
     }
 }

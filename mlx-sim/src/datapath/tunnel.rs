@@ -7,20 +7,20 @@ use mlx_regs::capability::EthernetCapabilities;
 use super::packet::{Headers, UDP, half_word};
 
 const GRE: u8 = 47;
-const VXLAN_BYTES: usize = 8;
+pub(crate) const VXLAN_BYTES: usize = 8;
 /// GRE's checksum, key and sequence number, of four bytes each.
 const GRE_OPTIONS: u16 = 0xb000;
 const BRIDGED_ETHERNET: u16 = 0x6558;
 
 /// The tunnels that a function sees through.
-pub(super) struct Tunnels<'a> {
-    pub(super) capabilities: &'a EthernetCapabilities,
-    pub(super) vxlan_ports: &'a BTreeSet<u16>,
+pub(crate) struct Tunnels<'a> {
+    pub(crate) capabilities: &'a EthernetCapabilities,
+    pub(crate) vxlan_ports: &'a BTreeSet<u16>,
 }
 
 impl Tunnels<'_> {
     /// Where the tunnel's payload starts, and its headers, whose offsets count from there.
-    pub(super) fn inner(&self, frame: &[u8], trust_length: bool) -> Option<(usize, Headers)> {
+    pub(crate) fn inner(&self, frame: &[u8], trust_length: bool) -> Option<(usize, Headers)> {
         let outer = Headers::parse(frame, trust_length);
         let ip = outer.ip.filter(|ip| !ip.fragment)?;
         let (start, kind) = match ip.protocol {

@@ -5,10 +5,11 @@
 //! start from them, lose what the model does not implement, and gain assumed values. The ConnectX-6 Dx
 //! then gets the fields that are known of it.
 
+use mlx_regs::actions::SwitchTableCapabilities;
 use mlx_regs::address::RoceCapabilities;
 use mlx_regs::capability::{
     CapabilityPage, EthernetCapabilities, FlowTableCapabilities, GeneralCapabilities, InlineRequirement,
-    MatchableFields, QueryCapabilities, SetCapabilities, SteeringCapabilities,
+    QueryCapabilities, SetCapabilities, SteeringCapabilities,
 };
 use mlx_regs::transport::AtomicCapabilities;
 use mlx_regs::{Layout, Status};
@@ -19,7 +20,7 @@ use super::lifecycle::Stage;
 use super::{Call, INLINE_BYTES, Outcome, Refusal, ensure, padded, refuse};
 use crate::model::Model;
 use crate::rdma::{assume_atomics, assume_rdma};
-use crate::{InlineMode, Options, Profile};
+use crate::{InlineMode, Options, Profile, flow};
 
 /// The words of a page that are not zero, by their offset.
 type Words = &'static [(usize, u32)];
@@ -82,6 +83,7 @@ pub(crate) struct Capabilities {
     /// Whether a driver may set `sw_r_roce_src_udp_port`. Until it has, the card chooses those ports.
     offers_source_ports: bool,
     steering: Box<SteeringCapabilities>,
+    pub(crate) switch_tables: Box<SwitchTableCapabilities>,
 }
 
 impl Capabilities {
@@ -99,6 +101,7 @@ impl Capabilities {
             roce: from_words(&[ROCE]),
             offers_source_ports: options.optional.chooses_source_ports,
             steering,
+            switch_tables: Box::new(SwitchTableCapabilities::ZERO),
         };
         if profile != Profile::Cx4LxRecorded {
             for general in [&mut this.current, &mut this.maximum] {
@@ -118,7 +121,7 @@ impl Capabilities {
             if this.offers_source_ports {
                 this.roce.set_sw_r_roce_src_udp_port(false);
             }
-            let mut receive = assume_steering(*this.receive_tables());
+            let mut receive = flow::receive_tables(profile.has_offloads());
             options.optional.adjust_steering(&mut receive);
             *this.steering = SteeringCapabilities::ZERO;
             *this.steering.flow_table_properties_nic_receive_mut() = receive;
@@ -198,6 +201,9 @@ fn assume_general(general: &mut GeneralCapabilities, profile: Profile, options: 
     general.set_mem_rq_rmp(true).set_start_pad(profile == Profile::Cx5);
     general.set_pcam_reg(manager).set_mcam_reg(manager).set_qcam_reg(manager).set_qos(manager);
     general.set_port_module_event(manager).set_temp_warn_event(manager);
+    if profile.has_offloads() {
+        flow::assume_offloads(general);
+    }
     if profile.is_virtual_function() {
         general.set_log_max_l2_table(0).set_log_max_current_uc_list(7).set_log_max_current_mc_list(8);
         general.set_log_uar_page_sz(0).set_max_num_eqs(profile.vectors() + 4);
@@ -220,22 +226,6 @@ fn assume_ethernet(ethernet: &mut EthernetCapabilities, profile: Profile) {
             .set_enhanced_multi_pkt_send_wqe(true),
         _ => ethernet,
     };
-}
-
-fn assume_steering(mut table: FlowTableCapabilities) -> FlowTableCapabilities {
-    // Not implemented: matching on tunnels, inner headers, a second tag or the source port.
-    let mut fields = MatchableFields::ZERO;
-    fields.as_mut_bytes()[..4].copy_from_slice(&table.ft_field_support().as_bytes()[..4]);
-    fields.set_outer_second_prio(false).set_outer_second_cfi(false).set_outer_second_vid(false);
-    fields.set_outer_gre_protocol(false).set_outer_gre_key(false).set_outer_vxlan_vni(false);
-    fields.set_source_eswitch_port(false);
-
-    // Assumed.
-    fields.set_outer_ip_version(true).set_outer_ipv4_ttl(true);
-    (*table.ft_field_support_mut(), *table.ft_field_bitmask_support_mut()) = (fields, fields);
-    table.set_flow_counter(true).set_log_max_flow_counter(1).set_flow_modify_en(true);
-    table.set_identified_miss_table_mode(true).set_flow_table_modify(true).set_reset_root_to_default(true);
-    table
 }
 
 /// What a card reports until it is told to use step 1 of the interface.
@@ -301,8 +291,11 @@ impl Model {
             CapabilityPage::DEVICE_EVENTS if general.event_cap() => {}
             // There is no pacing or scheduling.
             CapabilityPage::QOS if general.qos() => {}
+            CapabilityPage::ESWITCH_FLOW_TABLE if general.eswitch_manager() => {
+                copy(capabilities.switch_tables.as_bytes())
+            }
             // The e-switch can do nothing.
-            CapabilityPage::ESWITCH | CapabilityPage::ESWITCH_FLOW_TABLE if general.eswitch_manager() => {}
+            CapabilityPage::ESWITCH if general.eswitch_manager() => {}
             _ => {
                 return refuse(Status::BAD_PARAMETER, "the function does not have this page of capabilities");
             }

@@ -1,19 +1,17 @@
-//! Counters of the port, the virtual port, queues and flows.
+//! Counters of the port, the virtual port and queues.
 
-use mlx_regs::Status;
 use mlx_regs::counter::{
-    AllocateFlowCounter, AllocateQueueCounters, EthernetCounters, FreeFlowCounter, FreeQueueCounters,
-    PortCounters, QueryFlowCounter, QueryQueueCounters, QueryVportCounters, QueryVportCountersReply,
-    TrafficCounter,
+    AllocateQueueCounters, EthernetCounters, FreeQueueCounters, PortCounters, QueryQueueCounters,
+    QueryVportCounters, QueryVportCountersReply, TrafficCounter,
 };
 use mlx_regs::infiniband::InfinibandErrors;
 use mlx_regs::physical::{CounterGroup, PhysicalCounters};
 use zerocopy::IntoBytes;
 
 use super::vport::own_vport;
-use super::{Call, Outcome, Vport, ensure, existing, refuse};
+use super::{Call, Outcome, Vport, ensure, existing};
 use crate::Card;
-use crate::ObjectKind::{FlowCounter, QueueCounters};
+use crate::ObjectKind::QueueCounters;
 use crate::datapath::{CHECKSUM_BYTES, Cast};
 use crate::model::Model;
 
@@ -174,37 +172,6 @@ impl Model {
         self.function.objects.ledger.destroy(QueueCounters.numbered(call.input.counter_set_id()))?;
         self.function.objects.rdma.counters.remove(&call.input.counter_set_id());
         self.function.objects.out_of_buffer.remove(&call.input.counter_set_id().into());
-        Ok(())
-    }
-
-    pub(super) fn allocate_flow_counter(&mut self, call: Call<AllocateFlowCounter>) -> Outcome {
-        let limit = self.function.capabilities.general().max_flow_counter_15_0();
-        if limit == 0 {
-            return refuse(Status::BAD_OPCODE, "this firmware has no flow counters");
-        }
-        let single = call.input.flow_counter_bulk() == 0 && call.input.flow_counter_bulk_log_size() == 0;
-        ensure(single, "flow counters are allocated one at a time")?;
-        let number = self.function.objects.ledger.create(FlowCounter, limit.into(), Vec::new())?;
-        self.function.objects.flow_counters.insert(number, TrafficCounter::ZERO);
-        call.reply.set_flow_counter_id(number);
-        Ok(())
-    }
-
-    pub(super) fn query_flow_counter(&mut self, call: Call<QueryFlowCounter>) -> Outcome {
-        ensure(call.input.num_of_counters() <= 1, "flow counters are read one at a time")?;
-        let counter = existing(self.function.objects.flow_counters.get_mut(&call.input.flow_counter_id()))?;
-        if counter.write_to_prefix(call.reply_list).is_err() {
-            return refuse(Status::BAD_OUTPUT_LENGTH, "there is no room for the counter");
-        }
-        if call.input.clear() {
-            *counter = TrafficCounter::ZERO;
-        }
-        Ok(())
-    }
-
-    pub(super) fn free_flow_counter(&mut self, call: Call<FreeFlowCounter>) -> Outcome {
-        self.function.objects.ledger.destroy(FlowCounter.numbered(call.input.flow_counter_id()))?;
-        self.function.objects.flow_counters.remove(&call.input.flow_counter_id());
         Ok(())
     }
 }
