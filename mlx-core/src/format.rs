@@ -4,7 +4,8 @@ use defmt::{Debug2Format, Format, Formatter, write};
 
 use crate::dma::{Burst, Frame, FrameMut, Frames, Packet, Pool, ReceiveInfo};
 use crate::ethernet::{
-    Destination, ReceiveConfig, ReceiveQueue, RssGroup, RuleHandle, SendConfig, SendQueue, Target,
+    Destination, Hairpin, Outlet, ReceiveConfig, ReceiveQueue, RssGroup, RuleHandle, SendConfig, SendQueue,
+    Target,
 };
 use crate::hal::Hal;
 #[cfg(feature = "rdma")]
@@ -55,6 +56,8 @@ summaries! {
     [] CompletionConfig<'_>: "{}", Debug2Format(it);
     [] Config: "{}", Debug2Format(it);
     [] Destination: "{}", Debug2Format(it);
+    [] Hairpin: "{}", Debug2Format(it);
+    [] Outlet: "{}", Debug2Format(it);
     [] ReceiveConfig<'_>: "{}", Debug2Format(it);
     [] RuleHandle: "{}", Debug2Format(it);
     [] SendConfig<'_>: "{}", Debug2Format(it);

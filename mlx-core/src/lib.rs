@@ -58,6 +58,8 @@ pub mod hal;
 
 mod mac_address;
 
+mod vport;
+
 mod error;
 
 mod operation;
@@ -109,3 +111,4 @@ pub use port::link::Link;
 pub use queue::{
     AdaptiveModeration, CompletionConfig, CompletionQueue, EventQueue, EventQueueConfig, Moderation, QueueId,
 };
+pub use vport::Vport;

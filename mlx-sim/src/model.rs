@@ -42,6 +42,8 @@ pub(crate) enum Work {
     HeldFrames,
     /// Ends a completion queue's moderation period.
     Moderation { queue: u32 },
+    /// Sends the oldest frame of a hairpin RQ.
+    Hairpin { queue: u32 },
     /// Ends a flap of the link.
     Link,
     /// Stops waiting for more segments to merge in a receive queue.
@@ -188,6 +190,7 @@ impl Model {
             self.now = self.now.max(time);
             match work {
                 Work::Commands => self.run_commands(),
+                Work::Hairpin { queue } => self.leave_hairpin(queue),
                 Work::Link => self.tell_wire(),
                 Work::Doorbell => self.flush_doorbell(),
                 Work::Send { queue, until } => self.run_send_queue(queue, until),

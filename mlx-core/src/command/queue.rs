@@ -15,7 +15,7 @@ use crate::{Error, MemoryNeeds};
 /// The slots that the driver uses, of the card's 32.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SlotId {
-    /// The spares take over from a slot whose command was never answered.
+    /// The spares take over from a slot whose command was never answered, and carry batches of rules.
     First,
     Second,
     Third,
@@ -117,6 +117,20 @@ impl CommandQueue {
         let [first, .., pages] = &mut self.slots;
         first.fit(self.registers.platform(), 0)?;
         pages.fit(self.registers.platform(), 0)
+    }
+
+    /// What [`allocate_spares`](Self::allocate_spares) takes.
+    pub(crate) const SPARE_MEMORY: MemoryNeeds = MemoryNeeds::coherent(2 * CommandSlot::USUAL_BYTES);
+
+    /// Gives the spare slots their mailboxes, so that several commands can be in flight.
+    pub(crate) fn allocate_spares(&mut self) -> Result<(), Error> {
+        let mut bare = self.slots.iter_mut().filter(|slot| slot.mailboxes.is_none());
+        bare.try_for_each(|slot| slot.fit(self.registers.platform(), 0))
+    }
+
+    /// One in which a short command can be posted without an allocation.
+    pub(crate) fn free_slot_with_mailboxes(&mut self) -> Option<SlotId> {
+        SlotId::ORDINARY.into_iter().find(|&id| self.is_free(id) && self.slot(id).mailboxes.is_some())
     }
 
     /// Tells the card where the queue is.

@@ -6,11 +6,23 @@ use core::task::{Poll, ready};
 use mlx_regs::event::EventEntry;
 
 use super::Control;
+use crate::command::SlotId;
 use crate::dma::{Platform, PrivateBox};
 use crate::{Error, MemoryNeeds};
 
 /// Work that a feature does before every operation. It may post a command, and is ready when it has no more.
 pub(crate) type Upkeep = fn(&mut Control) -> Poll<()>;
+
+/// Work that gives the card a feature's own objects again, once a recovery has rebuilt the ledger's.
+pub(crate) type Restore = fn(&mut Control) -> Poll<Result<(), Error>>;
+
+/// The card's answer to a command.
+pub(crate) struct Ending {
+    pub(crate) slot: SlotId,
+    pub(crate) outcome: Result<(), Error>,
+    /// That of the object which it has made, if it has.
+    pub(crate) number: u32,
+}
 
 /// A feature's state. It is made when it is first needed, and lasts as long as the device.
 pub(crate) trait Books: Any + Send {
@@ -27,10 +39,20 @@ pub(crate) trait Books: Any + Send {
 
     /// The function has been reset.
     fn forget_card(&mut self) {}
+
+    /// These three are for a feature with objects that are too many for the ledger.
+    fn note_ending(&mut self, _: &Ending) {}
+
+    fn restore(&self) -> Option<Restore> {
+        None
+    }
+
+    /// Teardown has begun. Upkeep comes before the ledger's objects go.
+    fn close(&mut self) {}
 }
 
 /// A place for each feature that has books.
-pub(super) type Shelf = [Option<PrivateBox<dyn Books>>; 2];
+pub(super) type Shelf = [Option<PrivateBox<dyn Books>>; 3];
 
 /// What any one feature's books take at most, and a few short lists in them.
 const LARGEST: usize = 384;
@@ -62,6 +84,19 @@ impl Control {
     #[cfg(feature = "rdma")]
     pub(crate) fn last_failure(&self) -> Option<Error> {
         if let Poll::Ready(Err(error)) = self.current.1 { Some(error) } else { None }
+    }
+
+    pub(crate) fn poll_restored(&mut self) -> Poll<Result<(), Error>> {
+        for index in 0..self.shelf.len() {
+            if let Some(restore) = self.shelf.get(index).and_then(|books| books.as_ref()?.restore()) {
+                ready!(restore(self))?;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub(crate) fn close_books(&mut self) {
+        self.shelf.iter_mut().flatten().for_each(|books| books.close());
     }
 
     pub(super) fn poll_books(&mut self) -> Poll<()> {

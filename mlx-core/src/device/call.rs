@@ -43,7 +43,6 @@ impl<T: FromBytes + IntoBytes, const AT: usize> Future for Call<'_, T, AT> {
 }
 
 impl<'a> Creating<'a> {
-    #[cfg(feature = "infiniband")]
     pub(crate) fn done(self) -> Done<'a> {
         Call(self.0, PhantomData)
     }
@@ -164,6 +163,17 @@ impl Control {
             None => self.post(request, making),
         };
         Creating(control, id)
+    }
+
+    /// For [`create_as`](Self::create_as).
+    pub(crate) fn take_id(&mut self) -> Id {
+        self.ledger.take_id()
+    }
+
+    /// Posts a command that names no memory in a free slot, beside any others. Only [`Books`](super::Books) hear how it ends.
+    pub(crate) fn post_beside(&mut self, slot: SlotId, request: Request<'_>) -> Result<(), Error> {
+        let current = self.current;
+        self.post_in(slot, request, None, None).map(|()| self.current = current)
     }
 
     /// The id that the next object will have, for books that must know of it even if its future is dropped.

@@ -83,7 +83,7 @@ impl Config {
     }
 
     /// Has the device keep what [`Device::recover`](crate::Device::recover) needs. That takes private memory beyond
-    /// the figures of the `memory` methods: about 2 KiB for each queue, and 1 KiB for each rule, address and flow
+    /// the figures of the `memory` methods: about 2 KiB for each queue, and 1 KiB for each address and flow
     /// group, and twice that during a recovery.
     pub const fn recoverable(mut self) -> Self {
         self.recoverable = true;

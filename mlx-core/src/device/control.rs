@@ -7,7 +7,7 @@ use mlx_regs::counter::AllocateFlowCounterReply;
 use mlx_regs::event::{EventType, PageRequestEvent};
 
 use super::backlog::Backlog;
-use super::books::Shelf;
+use super::books::{Ending, Shelf};
 use super::ledger::{Fate, Ledger};
 use super::page_service::PageService;
 use super::pages::PageStore;
@@ -134,10 +134,14 @@ impl Control {
                 self.current.1 = Poll::Ready(outcome);
             }
             let answered = self.commands.is_free(slot);
+            let number = created_number(self.commands.answer(slot));
+            if answered {
+                let ending = &Ending { slot, outcome, number };
+                self.shelf.iter_mut().flatten().for_each(|books| books.note_ending(ending));
+            }
             let Some(subject) = self.subjects.get_mut(slot as usize) else { continue };
             let Some(id) = (if answered { subject.take() } else { *subject }) else { continue };
             let was_destroying = self.ledger.get(id).is_some_and(|entry| entry.fate != Fate::Requested);
-            let number = created_number(self.commands.answer(slot));
             self.ledger.conclude(id, &outcome, answered, number);
             match &outcome {
                 Ok(()) if !was_destroying => {
@@ -270,7 +274,9 @@ fn created_number(mut answer: Answer<'_>) -> u32 {
     let word = answer.read::<AllocateFlowCounterReply>(0).flow_counter_id();
     // The bits above each kind's number are reserved.
     match answer.opcode() {
-        Opcode::ALLOC_FLOW_COUNTER => word,
+        Opcode::ALLOC_FLOW_COUNTER
+        | Opcode::ALLOC_PACKET_REFORMAT_CONTEXT
+        | Opcode::ALLOC_MODIFY_HEADER_CONTEXT => word,
         Opcode::CREATE_EQ | Opcode::ALLOC_Q_COUNTER => word & 0xff,
         _ => word & NUMBER_MASK,
     }

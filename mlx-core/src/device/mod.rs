@@ -27,7 +27,7 @@ pub use event::Event;
 pub use event::QueuePairFault;
 pub use info::{FirmwareVersion, Info};
 
-pub(crate) use books::Books;
+pub(crate) use books::{Books, Ending, Restore, Upkeep};
 pub(crate) use call::{Creating, Done, Query};
 pub(crate) use clock::{ClockReader, timestamp_format};
 pub(crate) use control::{Control, Progress};
@@ -35,11 +35,11 @@ pub(crate) use kind::{Field, Kind, Mishap, Object, Recovery, Reference, field, r
 pub(crate) use ledger::{Entry, Id, Owner, Record};
 pub(crate) use page_service::{Origin, PageRequest};
 pub(crate) use pages::Borrower;
+#[cfg(feature = "rdma")]
+pub(crate) use queues::ANY_QUEUE;
 pub(crate) use queues::{
     BUFFER_VARIANT, DOORBELL_PAGE, EVENT_QUEUE, MEMORY_KEY, PROTECTION_DOMAIN, buffer_key,
 };
-#[cfg(feature = "rdma")]
-pub(crate) use {books::Upkeep, queues::ANY_QUEUE};
 
 use crate::Error;
 use crate::command::Request;

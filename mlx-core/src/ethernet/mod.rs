@@ -18,7 +18,8 @@ pub use stack::embassy;
 #[cfg(feature = "smoltcp")]
 pub use stack::smoltcp::{SmoltcpDevice, SmoltcpReceiveToken, SmoltcpSendToken};
 pub use steering::{
-    Destination, Filter, RssConfig, RssFields, RssGroup, Rule, RuleCounters, RuleHandle, Target,
+    Destination, Filter, Hairpin, Outlet, Rewrite, RssConfig, RssFields, RssGroup, Rule, RuleActivity,
+    RuleCounters, RuleHandle, Target, TcpFlags,
 };
 
 /// Two addresses and a type: the shortest frame that can be sent.

@@ -1,9 +1,9 @@
-//! Flow tables of any type, with their groups, entries and counters.
+//! Flow tables of any type, with their groups and entries.
 
+pub(crate) mod general;
 mod plan;
 
 use mlx_regs::Opcode;
-use mlx_regs::counter::{AllocateFlowCounter, FreeFlowCounter, QueryFlowCounter, TrafficCounter};
 use mlx_regs::steering::{
     CreateFlowGroup, CreateFlowTable, DeleteFlowEntry, Destination, DestinationType, DestroyFlowGroup,
     DestroyFlowTable, FlowAction, FlowTableType, HeaderMatch, MatchCriteria, SetFlowEntry, SetRootFlowTable,
@@ -13,7 +13,7 @@ pub(crate) use self::plan::build;
 use crate::Error;
 use crate::command::Request;
 use crate::device::{
-    Control, Creating, Done, Field, Kind, Object, Owner, Query, Recovery, Reference, field, refers,
+    Control, Creating, Done, Field, Kind, Object, Owner, Recovery, Reference, field, refers,
 };
 
 /// One thing that an entry does with a frame.
@@ -22,8 +22,6 @@ pub(crate) enum Action {
     Drop,
     /// To the object with that number. With several, each gets a copy.
     Forward(DestinationType, u32),
-    Count(u32),
-    Tag(u32),
 }
 
 /// The frames whose headers have `value` in the bits of `mask`.
@@ -75,21 +73,16 @@ static ENTRY: Kind = Kind::new(
             DeleteFlowEntry::default().set_table_type(type_of(&it)).set_table_id(table).set_flow_index(index),
         )
     },
-    Recovery::Rebuilt(&[
-        ENTRY_TABLE.names(Opcode::CREATE_FLOW_TABLE).within(ENTRY_TYPE),
-        refers::<SetFlowEntry>("flow_context.group_id", Opcode::CREATE_FLOW_GROUP).within(ENTRY_TABLE),
-        destination(DestinationType::TIR, Opcode::CREATE_TIR),
-        destination(DestinationType::FLOW_TABLE, Opcode::CREATE_FLOW_TABLE).within(ENTRY_TYPE),
-        // The counters follow the destinations, in items of the same size.
-        Field::WORD.after(SetFlowEntry::SIZE).names(Opcode::ALLOC_FLOW_COUNTER).in_list(
-            Destination::SIZE,
-            DESTINATIONS,
-            field::<SetFlowEntry>("flow_context.flow_counter_list_size"),
-        ),
-    ]),
+    Recovery::Rebuilt(&ENTRY_REFERENCES),
 )
 .keeping(&[ENTRY_TYPE, ENTRY_TABLE, field::<SetFlowEntry>("flow_index")]);
 
+const ENTRY_REFERENCES: [Reference; 4] = [
+    ENTRY_TABLE.names(Opcode::CREATE_FLOW_TABLE).within(ENTRY_TYPE),
+    refers::<SetFlowEntry>("flow_context.group_id", Opcode::CREATE_FLOW_GROUP).within(ENTRY_TABLE),
+    destination(DestinationType::TIR, Opcode::CREATE_TIR),
+    destination(DestinationType::FLOW_TABLE, Opcode::CREATE_FLOW_TABLE).within(ENTRY_TYPE),
+];
 const ENTRY_TYPE: Field = field::<SetFlowEntry>("table_type");
 const ENTRY_TABLE: Field = field::<SetFlowEntry>("table_id");
 const DESTINATIONS: Field = field::<SetFlowEntry>("flow_context.destination_list_size");
@@ -104,11 +97,6 @@ const ROOT_TYPE: Field = field::<SetRootFlowTable>("table_type");
 static ROOT: Kind = Kind::setting(
     &[ROOT_TYPE],
     &[refers::<SetRootFlowTable>("table_id", Opcode::CREATE_FLOW_TABLE).within(ROOT_TYPE)],
-);
-
-static COUNTER: Kind = Kind::new(
-    |control, it| control.run(FreeFlowCounter::default().set_flow_counter_id(it.number)),
-    Recovery::Rebuilt(&[]),
 );
 
 /// Of a table or an entry.
@@ -179,35 +167,13 @@ pub(crate) fn create_entry<'a>(
         .set_flow_index(index.into());
     let context = command.flow_context_mut().set_group_id(*group);
     *context.match_value_mut().outer_headers_mut() = *value;
-    let (mut bits, mut forwards, mut counts) = (0, 0, 0);
-    for action in actions {
-        match *action {
-            Action::Drop => bits |= FlowAction::DROP.0,
-            Action::Forward(..) => (bits, forwards) = (bits | FlowAction::FORWARD.0, forwards + 1),
-            Action::Count(_) => (bits, counts) = (bits | FlowAction::COUNT.0, counts + 1),
-            Action::Tag(tag) => _ = context.set_flow_tag(tag),
-        }
-    }
-    context
-        .set_action(FlowAction(bits))
-        .set_destination_list_size(forwards)
-        .set_flow_counter_list_size(counts);
-    let destinations = actions.iter().filter_map(|action| {
+    let count = actions.iter().filter(|action| **action != Action::Drop).count();
+    context.set_action(if count == 0 { FlowAction::DROP } else { FlowAction::FORWARD });
+    context.set_destination_list_size(count as u32);
+    let mut destinations = actions.iter().filter_map(|action| {
         let &Action::Forward(kind, number) = action else { return None };
         let item = *{ Destination::ZERO }.set_destination_type(kind).set_destination_id(number);
         Some(u64::from_be_bytes(zerocopy::transmute!(item)))
     });
-    let counters = actions
-        .iter()
-        .filter_map(|it| if let Action::Count(id) = it { Some(u64::from(*id) << 32) } else { None });
-    let mut list = destinations.chain(counters);
-    control.create(&ENTRY, owner, Request::new(&command).listing((forwards + counts) as usize, &mut list))
-}
-
-pub(crate) fn create_counter<'a>(control: &'a mut Control, owner: Owner<'_>) -> Creating<'a> {
-    control.create(&COUNTER, owner, &AllocateFlowCounter::default())
-}
-
-pub(crate) fn read_counter<'a>(control: &'a mut Control, counter: &Object) -> Query<'a, TrafficCounter> {
-    control.query(QueryFlowCounter::default().set_flow_counter_id(counter.number))
+    control.create(&ENTRY, owner, Request::new(&command).listing(count, &mut destinations))
 }

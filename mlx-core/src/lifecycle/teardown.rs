@@ -88,6 +88,7 @@ impl Teardown {
         self.stage = match self.stage {
             Stage::LastCommand => {
                 let _ = ready!(control.poll_command());
+                control.close_books();
                 control.ledger.doom(|entry| entry.object.id > super::Stage::EventQueue.id());
                 Stage::Objects
             }

@@ -10,6 +10,7 @@
 mod rebuild;
 mod restart;
 
+use core::future::poll_fn;
 use core::sync::atomic::{Ordering, fence};
 
 use crate::command::Failure;
@@ -17,6 +18,7 @@ use crate::device::Control;
 use crate::dma::Shared;
 use crate::ethernet::loopback;
 use crate::hal::Hal;
+use crate::operation::poll_again;
 use crate::port::link;
 use crate::queue::Condition;
 use crate::{Device, Error, Event};
@@ -80,6 +82,7 @@ async fn recover(control: &mut Control) -> Result<(), Error> {
     let successor = Shared::new(&control.platform, control.function.successor())?;
     restart::restart(control).await?;
     rebuild::rebuild(control).await?;
+    poll_fn(|context| poll_again(control.poll_restored(), context)).await?;
     // Freeing these may panic, which must not come between the two steps.
     let lost = control.ledger.lost.take();
     // Whoever sees this may take back the buffers that the card had.

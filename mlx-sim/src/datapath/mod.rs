@@ -6,6 +6,7 @@ mod completions;
 mod compression;
 mod events;
 mod findings;
+mod hairpin;
 mod keys;
 mod merge;
 pub(crate) mod offload;
@@ -58,6 +59,7 @@ pub(crate) struct Objects {
     receive_queues: BTreeMap<u32, receive_queue::ReceiveQueue>,
     /// The rings, by the queue or the pool that has each.
     receive_rings: BTreeMap<crate::Object, receive_pool::ReceiveRing>,
+    hairpins: BTreeMap<crate::Object, hairpin::Hairpin>,
     merges: BTreeMap<u32, merge::Merge>,
     receive_tables: BTreeMap<u32, spread::ReceiveTable>,
     receive_interfaces: BTreeMap<u32, ReceiveInterfaceContext>,

@@ -51,12 +51,21 @@ impl Model {
     pub(crate) fn create_receive_queue(&mut self, call: Call<CreateReceiveQueue>) -> Outcome {
         let context = *call.input.ctx();
         ensure(context.state() == QueueState::RESET, "a queue starts in the reset state")?;
+        if context.hairpin() {
+            let counters = needs(&context).into_iter().filter(|need| need.kind == ObjectKind::QueueCounters);
+            call.reply.set_rqn(self.create_hairpin_queue(
+                ObjectKind::ReceiveQueue,
+                context.wq(),
+                counters.collect(),
+            )?);
+            return Ok(());
+        }
         let general = self.ethernet_limits()?;
         ensure(
             context.mem_rq_type() <= general.mem_rq_rmp().into(),
             "the function has no shared receive pools",
         )?;
-        let plain = !(context.scatter_fcs() || context.hairpin() || context.delay_drop_en());
+        let plain = !(context.scatter_fcs() || context.delay_drop_en());
         ensure(plain, "the function lacks this kind of queue")?;
         self.choose_clock(context.ts_format(), general.rq_ts_format(), context.cqn())?;
         let (number, ring) = if context.mem_rq_type() == SHARED_RING {
@@ -83,9 +92,17 @@ impl Model {
     }
 
     pub(crate) fn modify_receive_queue(&mut self, call: Call<ModifyReceiveQueue>) -> Outcome {
+        let (object, wanted) = (ObjectKind::ReceiveQueue.numbered(call.input.rqn()), call.input.ctx());
+        if self.is_hairpin(object) {
+            let (states, peer) = (
+                [call.input.rq_state(), wanted.state()],
+                ObjectKind::SendQueue.numbered(wanted.hairpin_peer_sq()),
+            );
+            return self.modify_hairpin_queue(object, states, peer, wanted.hairpin_peer_vhca());
+        }
         let objects = &mut self.function.objects;
         let queue = existing(objects.receive_queues.get_mut(&call.input.rqn()))?;
-        let (select, wanted, mut context) = (call.input.modify_bitmask(), call.input.ctx(), queue.context);
+        let (select, mut context) = (call.input.modify_bitmask(), queue.context);
         let counters =
             if self.function.capabilities.general().modify_rq_counter_set_id() { MODIFY_COUNTERS } else { 0 };
         ensure(
@@ -101,7 +118,6 @@ impl Model {
         objects.ledger.require(&needs(&context))?;
         change_state(&mut queue.state, call.input.rq_state(), wanted.state())?;
         queue.context = context;
-        let object = ObjectKind::ReceiveQueue.numbered(call.input.rqn());
         if queue.state == QueueState::RESET {
             objects.receive_rings.entry(object).and_modify(|own| {
                 own.work.consumed = 0;
@@ -124,8 +140,11 @@ impl Model {
     }
 
     pub(crate) fn destroy_receive_queue(&mut self, call: Call<DestroyReceiveQueue>) -> Outcome {
-        let (objects, object) =
-            (&mut self.function.objects, ObjectKind::ReceiveQueue.numbered(call.input.rqn()));
+        let object = ObjectKind::ReceiveQueue.numbered(call.input.rqn());
+        if self.is_hairpin(object) {
+            return self.destroy_hairpin_queue(object);
+        }
+        let objects = &mut self.function.objects;
         objects.ledger.destroy(object)?;
         objects.receive_queues.remove(&object.number);
         objects.receive_rings.remove(&object);

@@ -48,12 +48,14 @@ impl Model {
     pub(crate) fn create_send_queue(&mut self, call: Call<CreateSendQueue>) -> Outcome {
         let (context, ethernet) = (*call.input.ctx(), &self.function.capabilities.ethernet);
         ensure(context.state() == QueueState::RESET, "a queue starts in the reset state")?;
+        if context.hairpin() {
+            call.reply.set_sqn(self.create_hairpin_queue(ObjectKind::SendQueue, context.wq(), Vec::new())?);
+            return Ok(());
+        }
         ensure(context.tis_lst_sz() <= 1, "a queue has at most one send interface")?;
         ensure(context.min_wqe_inline_mode() <= InlineMode::TCP_UDP, "there is no such inline mode")?;
         ensure(
-            !context.hairpin()
-                && (!context.allow_swp() || ethernet.swp())
-                && (!context.reg_umr() || ethernet.reg_umr_sq()),
+            (!context.allow_swp() || ethernet.swp()) && (!context.reg_umr() || ethernet.reg_umr_sq()),
             "the function lacks this kind of queue",
         )?;
         let multi_packet = ethernet.multi_pkt_send_wqe() != 0 || ethernet.enhanced_multi_pkt_send_wqe();
@@ -87,7 +89,19 @@ impl Model {
     }
 
     pub(crate) fn modify_send_queue(&mut self, call: Call<ModifySendQueue>) -> Outcome {
-        let number = call.input.sqn();
+        let (number, wanted) = (call.input.sqn(), call.input.ctx());
+        if self.is_hairpin(ObjectKind::SendQueue.numbered(number)) {
+            let (states, peer) = (
+                [call.input.sq_state(), wanted.state()],
+                ObjectKind::ReceiveQueue.numbered(wanted.hairpin_peer_rq()),
+            );
+            return self.modify_hairpin_queue(
+                ObjectKind::SendQueue.numbered(number),
+                states,
+                peer,
+                wanted.hairpin_peer_vhca(),
+            );
+        }
         let queue = existing(self.function.objects.send_queues.get_mut(&number))?;
         ensure(call.input.modify_bitmask() == 0, "only the state of a send queue can be changed")?;
         let (from, to) = (call.input.sq_state(), call.input.ctx().state());
@@ -121,7 +135,11 @@ impl Model {
     }
 
     pub(crate) fn destroy_send_queue(&mut self, call: Call<DestroySendQueue>) -> Outcome {
-        self.function.objects.ledger.destroy(ObjectKind::SendQueue.numbered(call.input.sqn()))?;
+        let object = ObjectKind::SendQueue.numbered(call.input.sqn());
+        if self.is_hairpin(object) {
+            return self.destroy_hairpin_queue(object);
+        }
+        self.function.objects.ledger.destroy(object)?;
         self.function.objects.send_queues.remove(&call.input.sqn());
         self.cancel_sends(call.input.sqn());
         Ok(())

@@ -227,6 +227,9 @@ impl Model {
             }
             _ => context.inline_rqn(),
         };
+        if self.is_hairpin(ObjectKind::ReceiveQueue.numbered(queue)) {
+            return self.enter_hairpin(queue, frame);
+        }
         let mut entry = CompletionEntry::ZERO;
         entry.set_rss_hash_result(hash).set_rss_hash_type(kind).set_flow_tag(tag);
         self.merge_or_receive(queue, *context, frame, headers, entry);

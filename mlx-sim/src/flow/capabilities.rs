@@ -22,8 +22,8 @@ fn fields(offloads: bool) -> MatchableFields {
     fields
 }
 
-/// A function's receive tables. With `offloads` they rewrite and decapsulate, but tags and encapsulation are for
-/// the FDB alone, as they are in Linux.
+/// A function's receive tables. With `offloads` they rewrite, decapsulate and pop tags. DPDK says that they cannot
+/// push one, and neither it nor Linux has them encapsulate.
 pub(crate) fn receive_tables(offloads: bool) -> FlowTableCapabilities {
     let mut table = FlowTableCapabilities::ZERO;
     table.set_ft_support(true).set_modify_root(true).set_log_max_ft_size(16).set_max_ft_level(255);
@@ -33,7 +33,7 @@ pub(crate) fn receive_tables(offloads: bool) -> FlowTableCapabilities {
     table.set_flow_counter(true).set_log_max_flow_counter(1).set_flow_modify_en(true);
     table.set_identified_miss_table_mode(true).set_flow_table_modify(true).set_reset_root_to_default(true);
     if offloads {
-        table.set_log_max_ft_size(22).set_log_max_ft_num(16).set_decap(true);
+        table.set_log_max_ft_size(22).set_log_max_ft_num(16).set_decap(true).set_pop_vlan(true);
         table.set_max_modify_header_actions(16).set_log_max_modify_header_context(22);
     }
     table
@@ -42,7 +42,7 @@ pub(crate) fn receive_tables(offloads: bool) -> FlowTableCapabilities {
 #[expect(dead_code, reason = "no profile has an FDB yet")]
 pub(crate) fn switch_tables(offloads: bool) -> Box<SwitchTableCapabilities> {
     let mut fdb = receive_tables(offloads);
-    fdb.set_pop_vlan(offloads).set_push_vlan(offloads);
+    fdb.set_push_vlan(offloads);
     let mut acl = fdb;
     acl.set_decap(false).set_log_max_ft_size(12);
     let mut page = Box::new(SwitchTableCapabilities::ZERO);
@@ -60,8 +60,10 @@ pub(crate) fn switch_tables(offloads: bool) -> Box<SwitchTableCapabilities> {
     page
 }
 
-/// The counters are those of the recorded ConnectX-6 Dx.
+/// The counters are those of the recorded ConnectX-6 Dx, whose record says nothing of hairpins.
 pub(crate) fn assume_offloads(general: &mut GeneralCapabilities) {
     general.set_max_flow_counter_31_16(128).set_max_flow_counter_15_0(65344);
     general.set_flow_counter_bulk_alloc(4).set_log_max_flow_counter_bulk(23);
+    general.set_hairpin(true).set_log_max_hairpin_queues(6).set_log_max_hairpin_num_packets(14);
+    general.set_log_min_hairpin_wq_data_sz(15).set_log_max_hairpin_wq_data_sz(19);
 }

@@ -14,7 +14,7 @@ mod planner;
 mod recover;
 mod ring;
 mod tunnel;
-mod vxlan;
+pub(crate) mod vxlan;
 
 use core::fmt;
 

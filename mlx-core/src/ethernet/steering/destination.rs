@@ -23,13 +23,13 @@ pub struct Target {
     pub(crate) options: InterfaceOptions,
 }
 
-/// A receive queue, an RSS group, or nowhere.
+/// A receive queue, an RSS group, a hairpin, or nowhere.
 ///
-/// A [`Target`], or a reference to a [`ReceiveQueue`] or an [`RssGroup`], converts into one. It borrows
+/// A [`Target`], or a reference to a [`ReceiveQueue`], an [`RssGroup`] or a [`Hairpin`](super::Hairpin), converts into one. It borrows
 /// nothing, so it can be kept for later after the queue has moved to its thread. The card keeps the queue for
 /// as long as it lives.
 #[derive(Clone)]
-pub struct Destination(Option<(Use, DestinationType, Id)>);
+pub struct Destination(pub(super) Option<(Use, DestinationType, Id)>);
 
 impl Destination {
     /// The card drops the frames.

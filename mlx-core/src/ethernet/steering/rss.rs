@@ -15,6 +15,8 @@ use crate::command::Request;
 use crate::device::{Control, Field, Id, Kind, Recovery, Reference, field, refers};
 use crate::dma::{Lease, PrivateVec};
 use crate::ethernet::headers::{IPV4, IPV6, TCP, UDP};
+use crate::ethernet::send::vxlan;
+use crate::flow::general::{self, Entry, Fields};
 use crate::flow::{self, Action, Match};
 use crate::hal::Hal;
 use crate::{Device, Error, MemoryNeeds};
@@ -56,7 +58,8 @@ pub(super) struct Group {
     members: PrivateVec<Target>,
     config: KeptConfig,
     table: Id,
-    interfaces: [Id; CLASSES.len()],
+    /// Those for the outer headers, and then any for the inner.
+    interfaces: [Id; 2 * CLASSES.len()],
     /// The flow table that sorts frames among the interfaces.
     pub(super) protocols: Id,
 }
@@ -70,7 +73,7 @@ impl RssGroup {
     /// The memory that a group of that many queues takes, without the queues.
     pub const fn memory(queues: usize) -> MemoryNeeds {
         // Interfaces, entries, groups and two tables.
-        MemoryNeeds::objects(2 * CLASSES.len() + 6)
+        MemoryNeeds::objects(4 * CLASSES.len() + 9)
             .plus(MemoryNeeds::private(Lease::<Group>::BYTES, 3))
             .plus(MemoryNeeds::items::<Target>(queues.saturating_add(3)))
             .plus(MemoryNeeds::mailboxes(TABLE_SIZE * 4))
@@ -112,14 +115,29 @@ impl Group {
     }
 }
 
-fn describe_hash(
-    context: &mut ReceiveInterfaceContext,
-    config: &RssConfig<'_>,
-    (ethertype, protocol): Class,
-) {
-    config.describe_hash(context, protocol.is_some());
-    let selector = context.rx_hash_field_selector_outer_mut();
-    selector.set_l3_prot_type(ethertype == IPV6).set_l4_prot_type(protocol == Some(UDP));
+/// That of the interface at this place in a group's list.
+fn describe_hash(context: &mut ReceiveInterfaceContext, config: &RssConfig<'_>, place: usize) {
+    let (ethertype, protocol) = CLASSES.get(place % CLASSES.len()).copied().unwrap_or_default();
+    let fields = config.describe_hash(context, protocol.is_some());
+    let selector = match place < CLASSES.len() {
+        true => context.rx_hash_field_selector_outer_mut(),
+        false => context.rx_hash_field_selector_inner_mut(),
+    };
+    selector
+        .set_selected_fields(fields)
+        .set_l3_prot_type(ethertype == IPV6)
+        .set_l4_prot_type(protocol == Some(UDP));
+}
+
+fn class_line((ethertype, protocol): Class) -> Match {
+    let mut line = Match::ALL;
+    line.mask.set_ethertype(!0).set_ip_protocol(protocol.map_or(0, |_| !0));
+    line.value.set_ethertype(ethertype).set_ip_protocol(protocol.unwrap_or(0));
+    line
+}
+
+fn interface_count(config: &RssConfig<'_>) -> usize {
+    CLASSES.len() << usize::from(config.inner)
 }
 
 impl<H: Hal> Device<H> {
@@ -140,6 +158,10 @@ impl<H: Hal> Device<H> {
         let (control, queues, RssGroup(state)) = (self.ethernet().await?, group.queues(), group);
         control.check_own(state.claim())?;
         config.check(queues, table_size(control))?;
+        Error::ensure(
+            config.inner == state.config.get().inner,
+            "an RSS group cannot change whether it hashes inner headers",
+        )?;
         state.config = KeptConfig::of(&config);
         let change = {
             let (mut command, mut queues) = (ModifyReceiveTable::default(), state.listing(control, &config)?);
@@ -152,10 +174,10 @@ impl<H: Hal> Device<H> {
             )
         };
         change.await?;
-        for (class, interface) in CLASSES.into_iter().zip(state.interfaces) {
+        for (place, interface) in state.interfaces.into_iter().enumerate().take(interface_count(&config)) {
             let mut command = ModifyReceiveInterface::default();
             command.set_tirn(control.object(interface)?.number).bitmask_mut().set_hash(true);
-            describe_hash(command.ctx_mut(), &config, class);
+            describe_hash(command.ctx_mut(), &config, place);
             control.set(&HASH_CHANGE, state.claim(), &command).await?;
         }
         Ok(())
@@ -172,6 +194,9 @@ fn prepare(
     config: &RssConfig<'_>,
 ) -> Result<Lease<Group>, Error> {
     Error::require(control.info.ethernet.rss_ind_tbl_cap() != 0, "receive-side scaling (rss_ind_tbl_cap)")?;
+    let fields = control.info.steering.ft_field_support();
+    let sees_inside = fields.inner_ip_version() && fields.inner_ether_type() && fields.inner_ip_protocol();
+    Error::require(sees_inside || !config.inner, "hashing inner headers (inner_ip_version)")?;
     let mut members = PrivateVec::<Target>::new(&control.platform);
     for queue in queues.take(TABLE_SIZE + 1) {
         control.check_own(queue.keep.claim())?;
@@ -196,6 +221,9 @@ async fn start(
     config: &RssConfig<'_>,
 ) -> Result<RssGroup, Error> {
     Steering::of(control)?;
+    if config.inner {
+        vxlan::add_port(control, vxlan::STANDARD_PORT).await?;
+    }
     let (claim, group) = lease.claim_and_state();
     let table = {
         let (mut command, mut queues) = (CreateReceiveTable::default(), group.listing(control, config)?);
@@ -206,30 +234,41 @@ async fn start(
     let table = table.await?;
     let (options, rest) =
         group.members.first().map(|first| (first.options, first.interface)).unwrap_or_default();
-    // The classes, and then every other frame, which goes to the first queue.
-    let mut numbers = [control.object(rest)?.number; CLASSES.len() + 1];
-    for ((class, id), number) in CLASSES.into_iter().zip(&mut group.interfaces).zip(&mut numbers) {
+    let mut numbers = [0; 2 * CLASSES.len()];
+    for (place, (id, number)) in
+        group.interfaces.iter_mut().zip(&mut numbers).enumerate().take(interface_count(config))
+    {
         let lead = &|context: &mut ReceiveInterfaceContext| {
-            describe_hash(
-                context.set_disp_type(interface::HASHED).set_indirect_table(table.number),
-                config,
-                class,
-            )
+            context.set_disp_type(interface::HASHED).set_indirect_table(table.number);
+            describe_hash(context.set_tunneled_offload_en(config.inner), config, place)
         };
         let made = interface::create(control, claim.into(), options, lead).await?;
         (*id, *number) = (made.id, made.number);
     }
+    // The inner classes, the outer ones, and then every other frame, which goes to the first queue.
+    let ((outer, inner), rest) = (numbers.split_at(CLASSES.len()), control.object(rest)?.number);
+    let inner_lines = interface_count(config) - CLASSES.len();
     let line = &|index: u16| {
-        let mut line = Match::ALL;
-        if let Some(&(ethertype, protocol)) = CLASSES.get(usize::from(index)) {
-            line.mask.set_ethertype(!0).set_ip_protocol(protocol.map_or(0, |_| !0));
-            line.value.set_ethertype(ethertype).set_ip_protocol(protocol.unwrap_or(0));
-        }
-        Some((line, Action::Forward(DestinationType::TIR, *numbers.get(usize::from(index))?)))
+        let class = usize::from(index).checked_sub(inner_lines)?;
+        let matching = CLASSES.get(class).map_or(Match::ALL, |&class| class_line(class));
+        Some((matching, Action::Forward(DestinationType::TIR, outer.get(class).copied().unwrap_or(rest))))
     };
-    let protocols =
-        flow::build(control, claim.into(), Level::Protocols.place(control), numbers.len() as u16, line)
-            .await?;
+    let lines = interface_count(config) as u16 + 1;
+    let protocols = flow::build(control, claim.into(), Level::Protocols.place(control), lines, line).await?;
+    let mut flow_group = protocols;
+    for ((index, class), &number) in (0..).zip(CLASSES).zip(inner).take(inner_lines) {
+        let Match { mask, value } = class_line(class);
+        let [mask, value] = [mask, value].map(|inner| Fields { inner, ..Fields::ZERO });
+        // The classes come in pairs that have one mask.
+        if index % 2 == 0 {
+            flow_group =
+                general::create_group(control, claim.into(), &protocols, &mask, [index, index + 1]).await?;
+        }
+        let entry = Entry::new(&flow_group, index, &value)
+            .forward(DestinationType::TIR, number, None)
+            .create(control, claim.into());
+        entry.await?;
+    }
     (group.table, group.protocols) = (table.id, protocols.id);
     Ok(RssGroup(lease))
 }

@@ -45,6 +45,7 @@ pub struct RssConfig<'a> {
     key: Option<[u8; 40]>,
     fields: RssFields,
     symmetric: bool,
+    pub(super) inner: bool,
     table: Option<&'a [u16]>,
 }
 
@@ -66,6 +67,7 @@ impl<'a> RssConfig<'a> {
             key: Some(Self::DEFAULT_KEY),
             fields: RssFields::ADDRESSES_AND_PORTS,
             symmetric: false,
+            inner: false,
             table: None,
         }
     }
@@ -91,6 +93,13 @@ impl<'a> RssConfig<'a> {
     /// Gives both directions of a flow the same hash. The fields must come in pairs.
     pub const fn symmetric(mut self, symmetric: bool) -> Self {
         self.symmetric = symmetric;
+        self
+    }
+
+    /// Hashes the packet inside a tunnel: VXLAN, on port 4789 and those that were added, or GRE. Other frames are
+    /// hashed as before. It cannot be changed once the group is made.
+    pub const fn inner_headers(mut self, inner: bool) -> Self {
+        self.inner = inner;
         self
     }
 
@@ -129,7 +138,8 @@ impl<'a> RssConfig<'a> {
         }
     }
 
-    pub(super) fn describe_hash(&self, context: &mut ReceiveInterfaceContext, has_ports: bool) {
+    /// Gives the fields to select.
+    pub(super) fn describe_hash(&self, context: &mut ReceiveInterfaceContext, has_ports: bool) -> u32 {
         match &self.key {
             Some(key) => {
                 context.set_rx_hash_fn(HashFunction::TOEPLITZ.0).set_rx_hash_symmetric(self.symmetric);
@@ -139,7 +149,7 @@ impl<'a> RssConfig<'a> {
             None => _ = context.set_rx_hash_fn(HashFunction::INVERTED_XOR8.0),
         }
         let fields = if has_ports { self.fields.0 } else { self.fields.0 & RssFields::ADDRESSES.0 };
-        context.rx_hash_field_selector_outer_mut().set_selected_fields(fields.into());
+        fields.into()
     }
 }
 
@@ -157,9 +167,9 @@ pub(super) struct KeptConfig {
 }
 
 impl KeptConfig {
-    pub(super) fn of(&RssConfig { key, fields, symmetric, table }: &RssConfig<'_>) -> Self {
+    pub(super) fn of(&RssConfig { key, fields, symmetric, inner, table }: &RssConfig<'_>) -> Self {
         Self {
-            hash: RssConfig { key, fields, symmetric, table: None },
+            hash: RssConfig { key, fields, symmetric, inner, table: None },
             table: core::array::from_fn(|index| {
                 table.and_then(|table| table.get(index).copied()).unwrap_or(0)
             }),

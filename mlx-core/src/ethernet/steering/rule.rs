@@ -1,16 +1,19 @@
-//! What a rule matches, and how that is put to the card.
+//! What a rule matches, and what it changes.
 
 use core::net::IpAddr;
+use core::ops::BitOr;
 
 use mlx_regs::capability::FlowTableCapabilities;
-use zerocopy::IntoBytes;
 
-use crate::ethernet::headers::{IPV4, IPV6, TCP, UDP};
-use crate::flow::Match;
-use crate::{Error, MacAddress};
+use super::header_tests::{HeaderTests, Prefix, Vlan};
+use super::{Outlet, Rewrite};
+use crate::ethernet::headers::{TCP, UDP};
+use crate::ethernet::send::vxlan::STANDARD_PORT;
+use crate::flow::general::Fields;
+use crate::{Error, MacAddress, Vport};
 
-/// Which frames to pick out, for [`Device::add_rule`](crate::Device::add_rule). A frame must pass every
-/// test that is set.
+/// Which frames to pick out and how to change them, for [`Device::add_rule`](crate::Device::add_rule). A frame must
+/// pass every test that is set. The changes come in one order: decapsulate, pop a tag, rewrite, push a tag.
 ///
 /// ```
 /// use core::net::Ipv4Addr;
@@ -22,63 +25,21 @@ use crate::{Error, MacAddress};
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[must_use]
 pub struct Rule {
-    source_mac: Option<MacAddress>,
-    destination_mac: Option<MacAddress>,
-    vlan: Option<Vlan>,
-    ethertype: Option<u16>,
-    source_ip: Option<Prefix>,
-    destination_ip: Option<Prefix>,
-    protocol: Option<u8>,
-    source_port: Option<u16>,
-    destination_port: Option<u16>,
+    outer: HeaderTests,
+    inner: HeaderTests,
+    /// Whether what was given for the inner frame had more than header tests.
+    has_bad_inner: bool,
+    is_tunnelled: bool,
+    vni: Option<u32>,
+    pub(super) source_vport: Option<Vport>,
     pub(super) priority: u8,
     pub(super) tag: Option<u32>,
     pub(super) counted: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-enum Vlan {
-    Untagged,
-    Id(u16),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-struct Prefix {
-    ethertype: u16,
-    /// As the card has it: an IPv4 address is the last four bytes.
-    address: [u8; 16],
-    length: u8,
-}
-
-impl Prefix {
-    fn new(address: IpAddr, length: u8) -> Self {
-        let (ethertype, bits) = match address {
-            IpAddr::V4(address) => (IPV4, address.to_bits().into()),
-            IpAddr::V6(address) => (IPV6, address.to_bits()),
-        };
-        Self { ethertype, address: bits.to_be_bytes(), length }
-    }
-
-    fn width(self) -> u8 {
-        if self.ethertype == IPV4 { 32 } else { 128 }
-    }
-
-    fn mask_and_value(self) -> ([u8; 16], [u8; 16]) {
-        let all = u128::MAX >> (128 - self.width());
-        let mask = all ^ all.checked_shr(self.length.into()).unwrap_or(0);
-        (mask.to_be_bytes(), (u128::from_be_bytes(self.address) & mask).to_be_bytes())
-    }
-
-    /// A number below 256 that is the same for two prefixes only if their masks are.
-    fn shape(prefix: Option<Self>) -> u32 {
-        match prefix {
-            Some(Self { length: 0, .. }) | None => 0,
-            Some(Self { ethertype: IPV4, length, .. }) => 128 + u32::from(length),
-            Some(Self { length, .. }) => length.into(),
-        }
-    }
+    pub(super) decapsulates: bool,
+    pub(super) pops_vlan: bool,
+    pub(super) rewrite: Rewrite,
+    /// The id and the priority.
+    pub(super) pushed_vlan: Option<(u16, u8)>,
 }
 
 impl Rule {
@@ -92,50 +53,50 @@ impl Rule {
 
     /// Frames from this station.
     pub const fn source_mac(mut self, address: MacAddress) -> Self {
-        self.source_mac = Some(address);
+        self.outer.source_mac = Some(address);
         self
     }
 
     /// Frames to this address. The [`Filter`](super::Filter) must have it too, or be promiscuous, for the
     /// port to let them in.
     pub const fn destination_mac(mut self, address: MacAddress) -> Self {
-        self.destination_mac = Some(address);
+        self.outer.destination_mac = Some(address);
         self
     }
 
     /// Frames whose first tag is an 802.1Q tag with this id.
     pub const fn vlan(mut self, id: u16) -> Self {
-        self.vlan = Some(Vlan::Id(id));
+        self.outer.vlan = Some(Vlan::Id(id));
         self
     }
 
     /// Frames without a VLAN tag.
     pub const fn untagged(mut self) -> Self {
-        self.vlan = Some(Vlan::Untagged);
+        self.outer.vlan = Some(Vlan::Untagged);
         self
     }
 
     /// Frames with this type after their VLAN tags.
     pub const fn ethertype(mut self, ethertype: u16) -> Self {
-        self.ethertype = Some(ethertype);
+        self.outer.ethertype = Some(ethertype);
         self
     }
 
     /// Packets of the address's IP version, from a source that shares its first `prefix_length` bits.
     pub fn source_ip(mut self, address: impl Into<IpAddr>, prefix_length: u8) -> Self {
-        self.source_ip = Some(Prefix::new(address.into(), prefix_length));
+        self.outer.source_ip = Some(Prefix::new(address.into(), prefix_length));
         self
     }
 
     /// Packets of the address's IP version, to a destination that shares its first `prefix_length` bits.
     pub fn destination_ip(mut self, address: impl Into<IpAddr>, prefix_length: u8) -> Self {
-        self.destination_ip = Some(Prefix::new(address.into(), prefix_length));
+        self.outer.destination_ip = Some(Prefix::new(address.into(), prefix_length));
         self
     }
 
     /// IPv4 and IPv6 packets that carry this protocol.
     pub const fn protocol(mut self, protocol: u8) -> Self {
-        self.protocol = Some(protocol);
+        self.outer.protocol = Some(protocol);
         self
     }
 
@@ -151,13 +112,13 @@ impl Rule {
 
     /// Packets from this port, which no IP fragment is. It needs [`tcp`](Self::tcp) or [`udp`](Self::udp).
     pub const fn source_port(mut self, port: u16) -> Self {
-        self.source_port = Some(port);
+        self.outer.source_port = Some(port);
         self
     }
 
     /// Packets to this port, which no IP fragment is. It needs [`tcp`](Self::tcp) or [`udp`](Self::udp).
     pub const fn destination_port(mut self, port: u16) -> Self {
-        self.destination_port = Some(port);
+        self.outer.destination_port = Some(port);
         self
     }
 
@@ -179,148 +140,188 @@ impl Rule {
         self
     }
 
-    fn prefixes(&self) -> impl Iterator<Item = Prefix> {
-        self.source_ip.into_iter().chain(self.destination_ip)
+    /// Packets with this DSCP, from 0 to 63.
+    pub const fn dscp(mut self, dscp: u8) -> Self {
+        self.outer.dscp = Some(dscp);
+        self
     }
 
-    /// The type that was given, or that an address implies.
-    fn implied_ethertype(&self) -> Option<u16> {
-        self.ethertype.or(self.prefixes().next().map(|prefix| prefix.ethertype))
+    /// IP fragments, the first included; or with `false`, all other frames.
+    pub const fn fragments(mut self, fragments: bool) -> Self {
+        self.outer.fragment = Some(fragments);
+        self
+    }
+
+    /// Segments that have all the flags of `set` and none of `clear`, which no IP fragment does. It needs
+    /// [`tcp`](Self::tcp).
+    pub const fn tcp_flags(mut self, set: TcpFlags, clear: TcpFlags) -> Self {
+        self.outer.tcp_flags = Some([set.0, clear.0]);
+        self
+    }
+
+    /// Frames that entered the e-switch at this vport. Only its manager can tell.
+    pub const fn source_vport(mut self, vport: Vport) -> Self {
+        self.source_vport = Some(vport);
+        self
+    }
+
+    /// VXLAN packets of this network: UDP to port 4789, or to the [`destination_port`](Self::destination_port).
+    pub const fn vni(mut self, vni: u32) -> Self {
+        (self.vni, self.is_tunnelled) = (Some(vni), true);
+        self
+    }
+
+    /// VXLAN packets whose inner frame passes the header tests of `inner`, which can have nothing else.
+    pub fn inner(mut self, inner: Self) -> Self {
+        (self.inner, self.is_tunnelled) = (inner.outer, true);
+        self.has_bad_inner = inner != Self { outer: inner.outer, ..Self::new() };
+        self
+    }
+
+    /// Takes the frame out of its tunnel, and so matches only VXLAN. The other changes apply to that frame.
+    pub const fn decapsulate(mut self) -> Self {
+        (self.decapsulates, self.is_tunnelled) = (true, true);
+        self
+    }
+
+    /// Removes the tag that [`vlan`](Self::vlan) matches.
+    pub const fn pop_vlan(mut self) -> Self {
+        self.pops_vlan = true;
+        self
+    }
+
+    /// Changes header fields. A rule that sets an IP address or a port matches no fragment.
+    pub const fn rewrite(mut self, rewrite: Rewrite) -> Self {
+        self.rewrite = rewrite;
+        self
+    }
+
+    /// Adds an 802.1Q tag with this id and priority, before any other. It needs
+    /// [`source_vport`](Self::source_vport), since the card tags frames from the wire in another way.
+    pub const fn push_vlan(mut self, id: u16, priority: u8) -> Self {
+        self.pushed_vlan = Some((id, priority));
+        self
+    }
+
+    /// The UDP port that the card must know as VXLAN's.
+    pub(super) fn vxlan_port(&self) -> Option<u16> {
+        self.is_tunnelled.then_some(self.outer.destination_port.unwrap_or(STANDARD_PORT))
+    }
+
+    /// Those of the frame that is left to change.
+    pub(super) fn kept_headers(&self) -> &HeaderTests {
+        if self.decapsulates { &self.inner } else { &self.outer }
+    }
+
+    /// Outer and inner, with all that the rest of the rule implies.
+    fn tests(&self) -> [HeaderTests; 2] {
+        let (mut outer, mut inner) = (self.outer, self.inner);
+        if let Some(port) = self.vxlan_port() {
+            (outer.protocol, outer.destination_port) = (Some(UDP), Some(port));
+        }
+        if self.rewrite.needs_whole_packets() {
+            if self.decapsulates { &mut inner } else { &mut outer }.fragment.get_or_insert(false);
+        }
+        [outer, inner]
+    }
+
+    fn changes_frames(&self) -> bool {
+        self.decapsulates || self.pops_vlan || self.pushed_vlan.is_some() || !self.rewrite.is_empty()
     }
 
     /// Refuses a rule that cannot mean what it says.
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self, outlet: &Outlet) -> Result<(), Error> {
         Error::check_range("a rule's priority", self.priority.into(), 0, Self::HIGHEST_PRIORITY.into())?;
         Error::check_range("a rule's tag", self.tag.unwrap_or(1) as usize, 1, 0xff_ffff)?;
-        if let Some(Vlan::Id(id)) = self.vlan {
-            Error::check_range("a VLAN id", id.into(), 0, 4095)?;
-        }
-        let ethertype = self.implied_ethertype();
-        Error::ensure(
-            !matches!(ethertype, Some(0x8100 | 0x88a8)),
-            "a rule's ethertype is the one after the VLAN tags: match a tag by its id",
-        )?;
-        for prefix in self.prefixes() {
-            Error::check_range("the length of a prefix", prefix.length.into(), 0, prefix.width().into())?;
-            Error::ensure(
-                ethertype == Some(prefix.ethertype),
-                "a rule's addresses and ethertype must be of one IP version",
-            )?;
-        }
-        Error::ensure(
-            self.protocol.is_none() || matches!(ethertype, None | Some(IPV4 | IPV6)),
-            "a rule on the IP protocol cannot have an ethertype other than IPv4 or IPv6",
-        )?;
-        // A frame that has no such field might read as zero.
-        Error::ensure(
-            self.protocol != Some(0) || ethertype.is_some(),
-            "a rule on IP protocol 0 must give an address or an ethertype",
-        )?;
-        Error::ensure(
-            self.source_port.or(self.destination_port).is_none() || matches!(self.protocol, Some(TCP | UDP)),
-            "a rule on ports must be for TCP or UDP",
-        )
+        Error::check_range("a VNI", self.vni.unwrap_or(0) as usize, 0, 0xff_ffff)?;
+        Error::check_range("a VXLAN port", self.vxlan_port().unwrap_or(1).into(), 1, u16::MAX.into())?;
+        let (id, priority) = self.pushed_vlan.unwrap_or_default();
+        Error::check_range("a VLAN id", id.into(), 0, 4095)?;
+        Error::check_range("a VLAN priority", priority.into(), 0, 7)?;
+        self.tests().iter().try_for_each(HeaderTests::check)?;
+        let has_tag = matches!(self.kept_headers().vlan, Some(Vlan::Id(_)));
+        [
+            (!self.has_bad_inner, "the rule for an inner frame can only test its headers"),
+            (
+                !self.is_tunnelled || self.outer.protocol.is_none_or(|it| it == UDP),
+                "a rule on VXLAN must be for UDP",
+            ),
+            (!self.pops_vlan || has_tag, "a rule that pops a VLAN tag must match its id"),
+            (
+                !self.pops_vlan || !self.rewrite.changes_tag(),
+                "a rule cannot both pop a VLAN tag and set its id",
+            ),
+            (!outlet.drops() || !self.changes_frames(), "a rule that drops frames cannot change them"),
+            (self.tag.is_none() || !outlet.is_in_switch(), "a rule in the e-switch cannot tag frames"),
+        ]
+        .into_iter()
+        .try_for_each(|(sensible, reason)| Error::ensure(sensible, reason))?;
+        self.rewrite.check(self.kept_headers())
     }
 
     /// Refuses a rule that this firmware cannot follow.
     pub(super) fn check_support(&self, tables: &FlowTableCapabilities) -> Result<(), Error> {
-        let (whole, partly) = (tables.ft_field_support(), tables.ft_field_bitmask_support());
-        let (tcp, udp) = (self.protocol == Some(TCP), self.protocol == Some(UDP));
-        let (from_port, to_port) = (self.source_port.is_some(), self.destination_port.is_some());
-        let partial = |prefix: Option<Prefix>| prefix.is_some_and(|prefix| prefix.length < prefix.width());
+        let fields = tables.ft_field_support();
         [
             (self.counted, tables.flow_counter(), "counting a rule's frames (flow_counter)"),
-            (self.source_mac.is_some(), whole.outer_smac(), "rules on the source MAC (outer_smac)"),
-            (self.destination_mac.is_some(), whole.outer_dmac(), "rules on the destination MAC (outer_dmac)"),
-            (self.vlan.is_some(), whole.outer_first_vid(), "rules on the VLAN (outer_first_vid)"),
             (
-                self.implied_ethertype().is_some(),
-                whole.outer_ether_type(),
-                "rules on the type (outer_ether_type)",
+                self.source_vport.is_some(),
+                fields.source_eswitch_port(),
+                "rules on the source vport (source_eswitch_port)",
             ),
-            (self.source_ip.is_some(), whole.outer_sip(), "rules on the source IP (outer_sip)"),
-            (self.destination_ip.is_some(), whole.outer_dip(), "rules on the destination IP (outer_dip)"),
-            (partial(self.source_ip), partly.outer_sip(), "source prefixes (a bit mask on outer_sip)"),
-            (
-                partial(self.destination_ip),
-                partly.outer_dip(),
-                "destination prefixes (a bit mask on outer_dip)",
-            ),
-            (self.protocol.is_some(), whole.outer_ip_protocol(), "rules on the protocol (outer_ip_protocol)"),
-            (
-                from_port || to_port,
-                whole.outer_frag(),
-                "keeping fragments out of rules on ports (outer_frag)",
-            ),
-            (tcp && from_port, whole.outer_tcp_sport(), "rules on TCP source ports (outer_tcp_sport)"),
-            (tcp && to_port, whole.outer_tcp_dport(), "rules on TCP destination ports (outer_tcp_dport)"),
-            (udp && from_port, whole.outer_udp_sport(), "rules on UDP source ports (outer_udp_sport)"),
-            (udp && to_port, whole.outer_udp_dport(), "rules on UDP destination ports (outer_udp_dport)"),
+            (self.vni.is_some(), fields.outer_vxlan_vni(), "rules on the VNI (outer_vxlan_vni)"),
+            (self.decapsulates, tables.decap(), "decapsulation in these tables (decap)"),
+            (self.pops_vlan, tables.pop_vlan(), "popping VLAN tags in these tables (pop_vlan)"),
+            (self.pushed_vlan.is_some(), tables.push_vlan(), "pushing VLAN tags in these tables (push_vlan)"),
         ]
         .into_iter()
-        .try_for_each(|(used, present, feature)| Error::require(present || !used, feature))
+        .try_for_each(|(used, present, feature)| Error::require(present || !used, feature))?;
+        let [outer, inner] = self.tests();
+        outer.check_support(tables, false)?;
+        inner.check_support(tables, true)?;
+        self.rewrite.check_support(self.kept_headers(), tables)?;
+        Error::ensure(
+            self.pushed_vlan.is_none() || self.source_vport.is_some(),
+            "a rule that pushes a VLAN tag must match a source vport",
+        )
     }
 
-    /// A number that is the same for two checked rules only if their masks are.
-    pub(super) fn shape(&self) -> u32 {
-        let tested = [
-            self.source_mac.is_some(),
-            self.destination_mac.is_some(),
-            self.vlan.is_some(),
-            matches!(self.vlan, Some(Vlan::Id(_))),
-            self.implied_ethertype().is_some(),
-            self.protocol.is_some(),
-            self.source_port.is_some(),
-            self.destination_port.is_some(),
-            // Each protocol has its own fields for ports.
-            self.source_port.or(self.destination_port).is_some() && self.protocol == Some(TCP),
-        ];
-        let prefixes = Prefix::shape(self.source_ip) << 8 | Prefix::shape(self.destination_ip);
-        tested.into_iter().fold(prefixes, |shape, tested| shape << 1 | u32::from(tested))
+    /// The mask, and the values under it.
+    pub(super) fn matching(&self) -> (Fields, Fields) {
+        let ([outer, inner], mut mask, mut value) = (self.tests(), Fields::ZERO, Fields::ZERO);
+        outer.describe(&mut mask.outer, &mut value.outer);
+        inner.describe(&mut mask.inner, &mut value.inner);
+        (mask.source_vport, value.source_vport) =
+            self.source_vport.map_or((0, 0), |vport| (!0, vport.number()));
+        (mask.vni, value.vni) = self.vni.map_or((0, 0), |vni| (!0, vni));
+        (mask, value)
     }
+}
 
-    /// A number that is the same for two rules if their values are, and seldom otherwise: FNV-1a.
-    pub(super) fn digest(&self) -> u32 {
-        let value = self.matching().value;
-        value
-            .as_bytes()
-            .iter()
-            .fold(0x811c_9dc5, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
-    }
+/// Flags of a TCP header. Join them with `|`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub struct TcpFlags(pub u8);
 
-    /// Every firmware can match the ethertype, which not all can say of the IP version.
-    pub(super) fn matching(&self) -> Match {
-        let mut line = Match::ALL;
-        let Match { mask, value } = &mut line;
-        macro_rules! exactly {
-            ($wanted:expr, $setter:ident, $ones:expr) => {
-                if let Some(wanted) = $wanted {
-                    mask.$setter($ones);
-                    value.$setter(wanted);
-                }
-            };
-        }
-        exactly!(self.source_mac.map(|address| address.0), set_source_mac, [0xff; 6]);
-        exactly!(self.destination_mac.map(|address| address.0), set_destination_mac, [0xff; 6]);
-        exactly!(self.vlan.map(|vlan| vlan != Vlan::Untagged), set_cvlan_tag, true);
-        exactly!(if let Some(Vlan::Id(id)) = self.vlan { Some(id) } else { None }, set_first_vid, !0);
-        exactly!(self.implied_ethertype(), set_ethertype, !0);
-        exactly!(self.protocol, set_ip_protocol, !0);
-        // Only the first fragment has the ports. All go the same way, so that they can be put together.
-        exactly!(self.source_port.or(self.destination_port).map(|_| false), set_frag, true);
-        if self.protocol == Some(TCP) {
-            exactly!(self.source_port, set_tcp_sport, !0);
-            exactly!(self.destination_port, set_tcp_dport, !0);
-        } else {
-            exactly!(self.source_port, set_udp_sport, !0);
-            exactly!(self.destination_port, set_udp_dport, !0);
-        }
-        if let Some(prefix) = self.source_ip {
-            (*mask.src_ipv4_src_ipv6_mut(), *value.src_ipv4_src_ipv6_mut()) = prefix.mask_and_value();
-        }
-        if let Some(prefix) = self.destination_ip {
-            (*mask.dst_ipv4_dst_ipv6_mut(), *value.dst_ipv4_dst_ipv6_mut()) = prefix.mask_and_value();
-        }
-        line
+impl TcpFlags {
+    /// No flag.
+    pub const NONE: Self = Self(0);
+    /// The sender has no more data.
+    pub const FIN: Self = Self(0x01);
+    /// The start of a connection.
+    pub const SYN: Self = Self(0x02);
+    /// A reset.
+    pub const RST: Self = Self(0x04);
+    /// Push.
+    pub const PSH: Self = Self(0x08);
+    /// An acknowledgement.
+    pub const ACK: Self = Self(0x10);
+}
+
+impl BitOr for TcpFlags {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
     }
 }

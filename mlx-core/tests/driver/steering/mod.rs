@@ -2,9 +2,11 @@
 
 mod filter;
 mod memory;
+mod offloads;
 mod random_rules;
 mod rss;
 mod rules;
+mod scale;
 mod threads;
 
 use std::net::{IpAddr, SocketAddr};
@@ -15,10 +17,10 @@ use std::time::Duration;
 use etherparse::{IpNumber, PacketBuilder};
 use mlx_core::dma::{Burst, Pool, PoolConfig, ReceiveInfo};
 use mlx_core::ethernet::{ReceiveConfig, ReceiveQueue};
-use mlx_core::{Device, Operation};
-use mlx_sim::{Card, Options, Profile, SimHal};
+use mlx_core::{Config, Device, Operation};
+use mlx_sim::{Card, Options, Profile, SimHal, TestWire};
 
-use crate::bench_top::{On, assert_clean, bytes, open, small};
+use crate::bench_top::{On, assert_clean, bytes, small};
 
 const OWN: [u8; 6] = [2, 0, 0, 0, 0, 0x10];
 const ICMP: u8 = 1;
@@ -60,6 +62,11 @@ impl Flow {
         self.carrying(&[0x5a; 46])
     }
 
+    /// A VXLAN packet of this flow, which is UDP.
+    fn tunnelling(&self, vni: u32, inner: &[u8]) -> Vec<u8> {
+        self.carrying(&[&[8, 0, 0, 0], &(vni << 8).to_be_bytes(), inner].concat())
+    }
+
     fn carrying(&self, payload: &[u8]) -> Vec<u8> {
         let mut frame = Vec::new();
         if let Some((protocol, source, destination)) = self.ip {
@@ -94,6 +101,7 @@ impl Flow {
 /// A card with its link up and four receive queues, to which nothing is steered yet.
 struct Sorter {
     card: Card,
+    wire: TestWire,
     pool: Pool,
     queues: Vec<ReceiveQueue<SimHal>>,
     burst: Burst,
@@ -111,20 +119,25 @@ impl Sorter {
 
     fn with(profile: Profile, options: Options, config: ReceiveConfig<'_>) -> (Self, Device<SimHal>) {
         let card = Card::with_options(profile, options.mac(OWN));
-        card.test_wire();
-        let mut device = open(&card);
+        let wire = card.test_wire();
+        let mut device = Device::open(card.hal(), Config::new().recoverable()).on(&card).unwrap();
         let pool = device.create_pool(PoolConfig::new(512)).unwrap();
         let queues =
             (0..4).map(|_| device.create_receive_queue(&pool, config.depth(8)).on(&card).unwrap()).collect();
         card.advance(Duration::from_secs(5));
-        (Self { burst: pool.burst(8).unwrap(), card, pool, queues }, device)
+        (Self { burst: pool.burst(8).unwrap(), card, wire, pool, queues }, device)
     }
 
     /// Sends a frame in, and sees that it arrives whole and at most once.
     #[track_caller]
     fn arrival(&mut self, flow: Flow) -> Option<(usize, ReceiveInfo)> {
-        let (frame, mut arrivals) = (flow.frame(), Vec::new());
-        self.card.receive(&frame);
+        self.arrival_of(&flow.frame())
+    }
+
+    #[track_caller]
+    fn arrival_of(&mut self, frame: &[u8]) -> Option<(usize, ReceiveInfo)> {
+        let mut arrivals = Vec::new();
+        self.card.receive(frame);
         for (index, queue) in self.queues.iter_mut().enumerate() {
             queue.receive(&mut self.burst).unwrap();
             for arrived in self.burst.iter() {
@@ -133,13 +146,20 @@ impl Sorter {
             }
             self.burst.clear();
         }
-        assert!(arrivals.len() <= 1, "{flow:?} arrived more than once");
+        assert!(arrivals.len() <= 1, "{frame:x?} arrived more than once");
         arrivals.pop()
     }
 
     #[track_caller]
     fn queue_of(&mut self, flow: Flow) -> Option<usize> {
         self.arrival(flow).map(|(queue, _)| queue)
+    }
+
+    /// Resets the function, and starts the queues again.
+    fn recover(&mut self, device: &mut Device<SimHal>) {
+        device.recover().on(&self.card).unwrap();
+        self.queues.iter_mut().for_each(|queue| queue.recover(device).on(&self.card).unwrap());
+        self.card.advance(Duration::from_secs(5));
     }
 
     /// Runs `operation`, and `traffic` after each of its steps.
@@ -171,7 +191,7 @@ impl Sorter {
 
     #[track_caller]
     fn finish(self, device: Device<SimHal>) {
-        let Self { card, pool, queues, burst } = self;
+        let Self { card, pool, queues, burst, .. } = self;
         drop((pool, queues, burst));
         assert_eq!(device.close().on(&card), Ok(()));
         assert_eq!(card.rejections(), []);

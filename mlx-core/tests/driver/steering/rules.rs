@@ -2,8 +2,8 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use mlx_core::Error;
-use mlx_core::ethernet::{Destination, Filter, Rule};
+use mlx_core::ethernet::{Destination, Filter, Rewrite, RssConfig, Rule, TcpFlags};
+use mlx_core::{Error, Vport};
 use mlx_sim::Profile;
 
 use super::{Flow, Sorter};
@@ -11,7 +11,7 @@ use crate::bench_top::{ETHERNET, On};
 use crate::safety::abandon;
 
 /// Matches just [`Flow::numbered`].
-fn for_flow(number: u16) -> Rule {
+pub(super) fn for_flow(number: u16) -> Rule {
     Rule::new().udp().source_port(1000 + number)
 }
 
@@ -90,30 +90,6 @@ fn a_rule_counts_what_it_takes_even_to_drop_it() {
 }
 
 #[test]
-fn a_full_priority_is_refused_until_a_rule_makes_room() {
-    let (mut sorter, mut device) = Sorter::new(Profile::Cx4LxRecorded);
-    device.steer(&sorter.queues[0], Filter::new()).on(&sorter.card).unwrap();
-    let (card, queue) = (sorter.card.clone(), Destination::from(&sorter.queues[1]));
-    let mut rules: Vec<_> = (0..30 * 64)
-        .map(|number| device.add_rule(queue.clone(), for_flow(number)).on(&card).unwrap())
-        .collect();
-    let full = "there is room for only 30 groups of rules at one priority, each for 64 rules that test the same bits";
-    assert_eq!(sorter.refusal(device.add_rule(queue.clone(), for_flow(5000))), full);
-    rules.push(device.add_rule(queue.clone(), for_flow(5001).priority(1)).on(&card).unwrap());
-
-    device.remove_rule(rules.remove(700)).on(&card).unwrap();
-    assert_eq!(sorter.refusal(device.add_rule(queue.clone(), Rule::new().tcp())), full);
-    rules.push(device.add_rule(queue.clone(), for_flow(5000)).on(&card).unwrap());
-    rules.drain(..64);
-    rules.push(device.add_rule(queue, Rule::new().tcp()).on(&card).unwrap());
-    let queues =
-        [63, 64, 700, 1919, 5000, 5001].map(|number| sorter.queue_of(Flow::numbered(number)).unwrap());
-    assert_eq!(queues, [0, 1, 0, 1, 1, 1]);
-    drop(rules);
-    sorter.finish(device);
-}
-
-#[test]
 fn a_rule_whose_adding_is_dropped_is_not_in_force() {
     for steps in 0.. {
         let (mut sorter, mut device) = Sorter::slow(Profile::Cx4Lx);
@@ -156,6 +132,28 @@ fn a_rule_that_cannot_work_is_refused_with_the_reason() {
         ),
         (rule.protocol(0), "a rule on IP protocol 0 must give an address or an ethertype"),
         (rule.destination_port(80), "a rule on ports must be for TCP or UDP"),
+        (rule.dscp(64), "a DSCP must be from 0 to 63, not 64"),
+        (rule.dscp(0), "a rule on DSCP 0 must give an address, a protocol or an ethertype"),
+        (rule.udp().tcp_flags(TcpFlags::SYN, TcpFlags::NONE), "a rule on TCP flags must be for TCP"),
+        (
+            rule.tcp().tcp_flags(TcpFlags::SYN, TcpFlags::SYN | TcpFlags::ACK),
+            "a TCP flag cannot be both set and clear",
+        ),
+        (rule.vni(1).fragments(true), "a rule on fragments cannot test ports, TCP flags or a tunnel"),
+        (rule.vni(1 << 24), "a VNI must be from 0 to 16777215, not 16777216"),
+        (rule.tcp().vni(1), "a rule on VXLAN must be for UDP"),
+        (rule.inner(rule.priority(1)), "the rule for an inner frame can only test its headers"),
+        (rule.vlan(1).decapsulate().pop_vlan(), "a rule that pops a VLAN tag must match its id"),
+        (rule.push_vlan(1, 8), "a VLAN priority must be from 0 to 7, not 8"),
+        (rule.rewrite(Rewrite::new().source_port(1)), "a rule that sets a port must be for TCP or UDP"),
+        (
+            rule.source_ip(v6, 8).tcp().rewrite(Rewrite::new().source_ip(v4)),
+            "a rule that sets an IP address must match that IP version, by an address or an ethertype",
+        ),
+        (
+            rule.source_ip(v6, 8).protocol(58).rewrite(Rewrite::new().source_ip(v6)),
+            "a rule that sets an IP address must be for TCP, UDP or IPv4's ICMP",
+        ),
     ] {
         assert_eq!(sorter.refusal(device.add_rule(&sorter.queues[0], rule)), reason);
     }
@@ -186,5 +184,29 @@ fn no_fragment_matches_a_rule_on_ports() {
         sorter.burst.clear();
     }
     drop(rules);
+    sorter.finish(device);
+}
+
+#[test]
+fn a_missing_capability_is_named() {
+    let (sorter, mut device) = Sorter::new(Profile::Cx4Lx);
+    let rule = Rule::new();
+    let mut reasons = Vec::from_iter(
+        [
+            rule.vni(1),
+            rule.inner(rule.tcp()),
+            rule.decapsulate(),
+            rule.vlan(1).pop_vlan(),
+            rule.source_vport(Vport::UPLINK).push_vlan(1, 0),
+            rule.udp().rewrite(Rewrite::new().source_port(1)),
+        ]
+        .map(|rule| sorter.refusal(device.add_rule(&sorter.queues[0], rule))),
+    );
+    reasons.push(sorter.refusal(device.create_hairpin()));
+    reasons
+        .push(sorter.refusal(device.create_rss_group(&sorter.queues, RssConfig::new().inner_headers(true))));
+    let names = reasons.iter().map(|reason| reason.rsplit('(').next().unwrap().trim_end_matches(')'));
+    let expected = "outer_vxlan_vni inner_ip_protocol decap pop_vlan push_vlan max_modify_header_actions hairpin inner_ip_version";
+    assert_eq!(Vec::from_iter(names).join(" "), expected);
     sorter.finish(device);
 }
