@@ -7,6 +7,7 @@ mod application;
 mod ledger;
 mod measure;
 mod responder;
+mod rules;
 mod verbs;
 mod workload;
 
@@ -31,6 +32,13 @@ fn main() -> ExitCode {
             .inspect_err(|error| eprintln!("{error}"))
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
+    if let [name, count] = &arguments[..]
+        && let Some(count) = count.to_str().and_then(|count| count.parse().ok()).filter(|_| name == "rules")
+    {
+        return rules::run(count)
+            .inspect_err(|error| eprintln!("{error}"))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     if let Some((_, step, list)) = verbs::WORKLOADS.into_iter().find(|(name, ..)| arguments == [*name]) {
         let mut verbs = verbs::Verbs::new(step, list);
         let figure = measure::run(&mut verbs);
@@ -39,7 +47,9 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let Some(workload) = WORKLOADS.iter().find(|workload| arguments == [workload.name]) else {
-        eprintln!("usage: mlx-bench [WORKLOAD | ledger]; with no argument it lists the workloads");
+        eprintln!(
+            "usage: mlx-bench [WORKLOAD | ledger | rules COUNT]; with no argument it lists the workloads"
+        );
         return ExitCode::from(2);
     };
     let mut bench = Bench::new(workload);

@@ -64,7 +64,7 @@ pub(crate) mod cpu {
     use std::arch::x86_64::{_mm_clflush, _mm_lfence, _mm_mfence, _rdtsc};
 
     /// Starts callgrind's instrumentation, and says whether the program runs under it.
-    pub(super) fn start_callgrind() -> bool {
+    pub(crate) fn start_callgrind() -> bool {
         const START_INSTRUMENTATION: u64 = 0x4354_0004;
         client_request(START_INSTRUMENTATION);
         is_callgrind()
@@ -122,7 +122,7 @@ pub(crate) mod cpu {
     use std::sync::{LazyLock, atomic};
     use std::time::Instant;
 
-    pub(super) fn start_callgrind() -> bool {
+    pub(crate) fn start_callgrind() -> bool {
         false
     }
 

@@ -1,5 +1,7 @@
 //! `cargo xtask bench`: the CPU's cost for a packet, ours beside the peers', by one method.
 
+pub(crate) mod rules;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -45,6 +47,9 @@ pub(crate) struct Arguments {
     /// Leaves out the peers, and so does not build them.
     #[arg(long)]
     no_peers: bool,
+    /// Measures a flow rule instead, at 10,000 and at 1,000,000: its instructions, bytes and nanoseconds.
+    #[arg(long)]
+    rules: bool,
 }
 
 struct Workload {
@@ -54,6 +59,9 @@ struct Workload {
 
 pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the benchmarks need an x86-64 processor");
+    if arguments.rules {
+        return rules::run(shell);
+    }
     let mut workloads = if arguments.no_peers { Vec::new() } else { peers(shell, arguments.cpu)? };
     workloads.extend(ours(shell)?);
     workloads.retain(|workload| workload.name.contains(&arguments.filter));
@@ -162,6 +170,15 @@ fn profiles() -> PathBuf {
     paths::target().join("callgrind")
 }
 
+/// The instructions that a profile of callgrind's counts.
+fn total_of(shell: &Shell, profile: &Path) -> Result<f64> {
+    let text = shell.read_file(profile)?;
+    let total = text.lines().find_map(|line| line.strip_prefix("totals:")?.trim().parse::<f64>().ok());
+    total
+        .filter(|&total| total > 0.0)
+        .with_context(|| format!("{} counts no instructions", profile.display()))
+}
+
 impl Workload {
     fn nanoseconds(&self, shell: &Shell, cpu: u16) -> Result<f64> {
         let Self { name, program } = self;
@@ -181,10 +198,7 @@ impl Workload {
             "valgrind -q --tool=callgrind --instr-atstart=no --toggle-collect=step_* --callgrind-out-file={profile}
                 {program} {name}"
         ))?;
-        let text = shell.read_file(&profile)?;
-        let total = text.lines().find_map(|line| line.strip_prefix("totals:")?.trim().parse::<f64>().ok());
-        let total = total.filter(|&total| total > 0.0);
-        Ok(total.with_context(|| format!("{} counts no instructions", profile.display()))? / operations)
+        Ok(total_of(shell, &profile)? / operations)
     }
 
     fn number_from(&self, command: Cmd) -> Result<f64> {

@@ -3,6 +3,7 @@
 pub(crate) mod cards;
 pub(crate) mod checks;
 mod files;
+mod kernel;
 pub(crate) mod tree;
 
 use std::ffi::OsString;
@@ -49,6 +50,9 @@ pub(crate) struct Arguments {
     /// Gives the script this many minutes.
     #[arg(long, default_value_t = 15)]
     minutes: u16,
+    /// Boots Debian bookworm's kernel, 6.1, whose driver offloads tc. The programs stay the same.
+    #[arg(long)]
+    bookworm: bool,
     /// Leaves the IOMMU out.
     #[arg(long)]
     no_iommu: bool,
@@ -91,7 +95,7 @@ pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     // The tree comes first: it need not wait for another step's cargo.
     let tree = Tree::get()?;
     let programs = Programs::build(shell)?;
-    files::stage_system(folder, &tree, &programs)?;
+    files::stage_system(folder, &tree, &kernel::get(&tree, arguments.bookworm)?, &programs)?;
 
     let out = &folder.join("out");
     let mut model_options = arguments.model_options.clone();
@@ -131,7 +135,9 @@ fn qemu(tree: &Tree, folder: &Path, cards: &Cards, arguments: &Arguments) -> Com
     if !arguments.no_iommu {
         qemu.args(["-device", "intel-iommu,caching-mode=on,intremap=on"]);
     }
-    for (name, access) in [("tree", ",readonly=on"), ("in", ",readonly=on"), ("out", "")] {
+    for (name, access) in
+        [("tree", ",readonly=on"), ("modules", ",readonly=on"), ("in", ",readonly=on"), ("out", "")]
+    {
         let options =
             format!("local,path={name}/,mount_tag={name},security_model=none,multidevs=remap{access}");
         qemu.args(["-virtfs", &options]);
@@ -147,7 +153,7 @@ fn qemu(tree: &Tree, folder: &Path, cards: &Cards, arguments: &Arguments) -> Com
         device["multifunction"] = arguments.one_slot.into();
         qemu.args(["-device", &device.to_string()]);
     }
-    qemu.args(["-kernel", "tree/boot/vmlinuz", "-initrd", "initramfs.cpio", "-append", KERNEL_PARAMETERS]);
+    qemu.args(["-kernel", "kernel/boot/vmlinuz", "-initrd", "initramfs.cpio", "-append", KERNEL_PARAMETERS]);
     qemu
 }
 

@@ -1,4 +1,4 @@
-//! The folder of one run: `in` and `out`, which the guest mounts, a link to the tree, and the initramfs.
+//! The folder of one run: `in` and `out`, which the guest mounts, links to the tree and the kernel, and the initramfs.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -43,8 +43,10 @@ pub(super) fn stage_script(folder: &Path, arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn stage_system(folder: &Path, tree: &Tree, programs: &Programs) -> Result<()> {
+pub(super) fn stage_system(folder: &Path, tree: &Tree, kernel: &Path, programs: &Programs) -> Result<()> {
     symlink(tree.root(), folder.join("tree"))?;
+    symlink(kernel, folder.join("kernel"))?;
+    symlink(kernel.join("usr/lib/modules"), folder.join("modules"))?;
     for program in programs.all() {
         copy(program, &folder.join("in/bin").join(program.file_name().context("a program has no name")?))?;
     }
@@ -71,8 +73,7 @@ fn pack_initramfs(folder: &Path, tree: &Tree) -> Result<()> {
     copy(&busybox, &contents.join("busybox"))?;
     write_executable(&contents.join("init"), include_bytes!("../../guest/initramfs.sh"))?;
 
-    let kernel =
-        shell.read_dir(tree.root().join("usr/lib/modules"))?.pop().context("the tree has no kernel")?;
+    let kernel = shell.read_dir(folder.join("modules"))?.pop().context("the tree has no kernel")?;
     let mut names = String::from("busybox\ninit\nmodules\n");
     for (index, module) in load_order(&shell.read_file(kernel.join("modules.dep"))?).into_iter().enumerate() {
         let path = kernel.join(module);

@@ -100,7 +100,7 @@ fn build(cache: &Path, root: &Path) -> Result<()> {
 }
 
 /// The mirror that this machine's apt uses for Debian itself.
-fn mirror(shell: &Shell) -> Result<String> {
+pub(super) fn mirror(shell: &Shell) -> Result<String> {
     if let Ok(mirror) = env::var("MLX_DEBIAN_MIRROR") {
         return Ok(mirror);
     }
