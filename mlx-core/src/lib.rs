@@ -64,6 +64,9 @@ mod error;
 
 mod operation;
 
+#[cfg(any(feature = "embassy", feature = "rdma"))]
+pub mod interrupt;
+
 pub mod dma;
 
 mod command;

@@ -7,6 +7,8 @@ mod event_queue;
 mod events;
 mod moderation;
 mod reporting;
+#[cfg(any(feature = "embassy", feature = "rdma"))]
+mod sleep;
 mod vxlan_ports;
 
 pub use completion_queue::{CompletionConfig, CompletionQueue};

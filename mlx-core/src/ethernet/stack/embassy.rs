@@ -26,34 +26,18 @@
 use core::fmt;
 use core::task::{Context, Waker};
 
-use atomic_waker::AtomicWaker;
 use embassy_net_driver::{Capabilities, Checksum, HardwareAddress, LinkState};
 
 use super::checksums;
 use crate::dma::Burst;
 use crate::ethernet::{HEADER, ReceiveQueue, SendQueue};
 use crate::hal::Hal;
+pub use crate::interrupt::Interrupt;
 use crate::{BufferError, Device, Error, Event, EventQueue, MacAddress, MemoryNeeds, QueueId};
 
 const RECEIVE_BURST: usize = 16;
 /// How many frames the stack gets in a row. Under a flood it would otherwise never let other tasks run.
 const RECEIVE_BUDGET: usize = 64;
-
-/// Joins an interrupt handler to the task that runs the stack.
-#[derive(Debug, Default)]
-pub struct Interrupt(AtomicWaker);
-
-impl Interrupt {
-    /// For a `static`.
-    pub const fn new() -> Self {
-        Self(AtomicWaker::new())
-    }
-
-    /// Call this when the event queue's vector fires, and when vector 0 does. It takes no lock.
-    pub fn wake(&self) {
-        self.0.wake();
-    }
-}
 
 /// Why a [`Driver`] stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,7 +133,7 @@ impl<'a, H: Hal> Driver<'a, H> {
 
     /// Runs a step that says whether the stack can go on. A failure is final.
     fn attempt(&mut self, waker: &Waker, step: impl FnOnce(&mut Self) -> Result<bool, Error>) -> bool {
-        self.interrupt.0.register(waker);
+        self.interrupt.register_stack(waker);
         self.failure.is_none()
             && step(self).unwrap_or_else(|error| {
                 warning!("the embassy-net driver stops: {}", error);
