@@ -211,7 +211,7 @@ impl Control {
     }
 
     fn has_events(&self) -> bool {
-        !self.backlog.is_empty() || self.ledger.has_mishaps
+        !self.backlog.is_empty() || self.ledger.has_mishaps()
     }
 
     /// Whether [`Device::poll`](crate::Device::poll) has anything to do or to report.
@@ -296,14 +296,15 @@ impl Drop for Control {
         }
 
         self.function.close();
-        if self.progress == Progress::Stopped {
-            return;
+        if self.progress != Progress::Stopped {
+            let in_doubt = InDoubt(self);
+            let reset = in_doubt.0.start_reset();
+            core::mem::forget(in_doubt);
+            if let Err(cause) = reset {
+                self.leak(cause);
+            }
         }
-        let in_doubt = InDoubt(self);
-        let reset = in_doubt.0.start_reset();
-        core::mem::forget(in_doubt);
-        if let Err(cause) = reset {
-            self.leak(cause);
-        }
+        #[cfg(feature = "rdma")]
+        self.platform.endings().close();
     }
 }

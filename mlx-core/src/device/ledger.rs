@@ -1,11 +1,15 @@
 //! The objects that the card holds for this driver, in the order of their creation.
 
+use core::ops::Range;
+
 use mlx_regs::Opcode;
 use mlx_regs::doorbell::record;
 
 use super::Event;
 use super::kind::{Kind, Mishap, Object};
 use crate::command::Request;
+#[cfg(feature = "rdma")]
+use crate::dma::inbox::{Inbox, Mail};
 use crate::dma::{Claim, Lease, Platform, PrivateBox, PrivateSlice, PrivateVec, Ring};
 use crate::{Error, MemoryNeeds};
 
@@ -19,6 +23,12 @@ impl Id {
 
     pub(crate) const fn of_stage(stage: u8) -> Self {
         Self(stage as u64)
+    }
+
+    /// Keeps the order, though on a 32-bit CPU late ids become equal.
+    #[cfg(feature = "rdma")]
+    fn shortened(self) -> usize {
+        self.0.try_into().unwrap_or(usize::MAX)
     }
 }
 
@@ -114,6 +124,13 @@ impl Entry {
         self.claims.iter().flatten().any(Claim::is_abandoned)
     }
 
+    fn tell_claims(&self) {
+        #[cfg(feature = "rdma")]
+        for claim in self.claims.iter().flatten() {
+            claim.note_object(self.object.id.shortened());
+        }
+    }
+
     /// Freeing its memory may panic, so that comes last.
     fn end(&mut self) {
         (self.fate, self.mishap) = (Fate::Gone, None);
@@ -125,14 +142,16 @@ pub(crate) struct Ledger {
     /// In the order of their ids.
     entries: PrivateVec<Entry>,
     pub(super) next_id: Id,
-    /// No entry from this index on is doomed. While it is 0, none is gone either.
-    unswept: usize,
+    /// No entry outside it is doomed.
+    unswept: Range<usize>,
+    /// How many entries are gone.
+    gone: usize,
     /// The platform's count of ended leases, when the entries were last searched for abandoned ones.
     searched_at: Option<usize>,
     /// Why an object could not be destroyed, if one could not.
     pub(crate) first_refusal: Option<Error>,
-    /// If false, no entry has a mishap.
-    pub(super) has_mishaps: bool,
+    /// No entry with a lower id has a mishap, and with `None` no entry has.
+    first_mishap: Option<Id>,
     /// What a reset took from the card, until a recovery has succeeded.
     pub(crate) lost: Option<PrivateVec<Entry>>,
 }
@@ -142,10 +161,11 @@ impl Ledger {
         Self {
             entries: PrivateVec::new(platform),
             next_id: Id::FIRST_ORDINARY,
-            unswept: 0,
+            unswept: 0..0,
+            gone: 0,
             searched_at: None,
             first_refusal: None,
-            has_mishaps: false,
+            first_mishap: None,
             lost: None,
         }
     }
@@ -157,7 +177,16 @@ impl Ledger {
 
     /// It must be the youngest.
     pub(super) fn add(&mut self, entry: Entry) -> Result<(), Error> {
+        entry.tell_claims();
         self.entries.push_or_grow(entry)
+    }
+
+    /// Gives an object other claims.
+    pub(super) fn hand_over(&mut self, id: Id, claims: [Option<Claim>; 2]) {
+        if let Some(entry) = self.get_mut(id) {
+            entry.claims = claims;
+            entry.tell_claims();
+        }
     }
 
     pub(super) fn needs_record(id: Id) -> bool {
@@ -214,7 +243,7 @@ impl Ledger {
             }
             (Fate::Requested, Err(_)) if !answered => {}
             (Fate::Requested, _) | (_, Ok(())) => {
-                self.unswept = self.unswept.max(1);
+                self.gone += 1;
                 entry.end();
             }
             (_, Err(error)) => {
@@ -224,39 +253,75 @@ impl Ledger {
         }
     }
 
+    pub(crate) fn doom(&mut self, chosen: impl Fn(&Entry) -> bool) {
+        self.doom_among(0..self.entries.len(), &chosen);
+    }
+
+    pub(super) fn doom_one(&mut self, id: Id) {
+        self.doom_among(self.position(id).map_or(0..0, |position| position..position + 1), &|_| true);
+    }
+
     /// Goes from old to young. Another thread may abandon a queue meanwhile, and then it is the queue's
     /// younger objects that are doomed first, as they must be.
-    pub(crate) fn doom(&mut self, chosen: impl Fn(&Entry) -> bool) {
-        for (after, entry) in (1..).zip(self.entries.iter_mut()) {
+    fn doom_among(&mut self, positions: Range<usize>, chosen: &dyn Fn(&Entry) -> bool) {
+        for (position, entry) in (positions.start..).zip(self.entries.get_mut(positions).unwrap_or_default())
+        {
             if entry.fate == Fate::Live && chosen(entry) {
-                (entry.fate, self.unswept) = (Fate::Doomed, self.unswept.max(after));
+                let Range { start, end } =
+                    if self.unswept.is_empty() { position..position } else { self.unswept.clone() };
+                (entry.fate, self.unswept) = (Fate::Doomed, start.min(position)..end.max(position + 1));
             }
         }
     }
 
-    /// The youngest object to destroy. One pass over the ledger serves all that were doomed together, and none is
-    /// made while no lease has ended.
+    /// The youngest object to destroy. No entry is looked at while no lease has ended.
     pub(super) fn next_doomed(&mut self, platform: &Platform) -> Option<&Entry> {
+        /// Entries that are gone stay until they are one in this many, so that each costs few moves.
+        const SWEEP_SHARE: usize = 64;
         loop {
-            while let Some(entry) = self.unswept.checked_sub(1).and_then(|last| self.entries.get_mut(last)) {
+            while let Some(entry) = self.entries.get_mut(self.unswept.clone()).and_then(<[Entry]>::last_mut) {
                 match entry.fate {
                     Fate::Doomed if entry.kind.destroy.is_some() => {
-                        return self.entries.get(self.unswept - 1);
+                        return self.entries.get(self.unswept.end - 1);
                     }
-                    Fate::Doomed => entry.end(),
+                    Fate::Doomed => {
+                        self.gone += 1;
+                        entry.end();
+                    }
                     _ => {}
                 }
-                if self.unswept == 1 {
-                    self.entries.retain(|entry| entry.fate != Fate::Gone);
-                }
-                self.unswept -= 1;
+                self.unswept.end -= 1;
+            }
+            if self.gone > self.entries.len() / SWEEP_SHARE {
+                self.gone = 0;
+                self.entries.retain(|entry| entry.fate != Fate::Gone);
             }
             let ended_leases = platform.ended_leases();
-            if self.searched_at.replace(ended_leases) == Some(ended_leases) {
+            if self.searched_at == Some(ended_leases) {
                 return None;
             }
-            self.doom(Entry::is_abandoned);
+            let suspects = self.suspects(platform, ended_leases);
+            self.doom_among(suspects, &Entry::is_abandoned);
         }
+    }
+
+    /// The next entries that may have been abandoned. With RDMA's thousands of handles, those of one lease.
+    fn suspects(&mut self, _platform: &Platform, ended_leases: usize) -> Range<usize> {
+        #[cfg(feature = "rdma")]
+        match _platform.endings().take() {
+            _ if self.searched_at.is_none() => {}
+            Mail::Note([oldest, youngest]) => {
+                let start = self.entries.partition_point(|entry| entry.object.id.shortened() < oldest);
+                return start..self.entries.partition_point(|entry| entry.object.id.shortened() <= youngest);
+            }
+            Mail::None => {
+                self.searched_at = Some(ended_leases);
+                return 0..0;
+            }
+            Mail::Missed => _platform.endings().make_room(_platform, self.entries.len()),
+        }
+        self.searched_at = Some(ended_leases);
+        0..self.entries.len()
     }
 
     /// Notes it beside the object that it befell, and says whether it takes an earlier one's place.
@@ -266,20 +331,21 @@ impl Ledger {
                 && entry.kind.failure.is_some_and(|event| event(&entry.object, mishap).is_some())
         };
         let Some(entry) = self.entries.iter_mut().find(is_concerned) else { return false };
-        self.has_mishaps = true;
+        self.first_mishap = Some(self.first_mishap.map_or(entry.object.id, |id| id.min(entry.object.id)));
         entry.mishap.replace(mishap).is_some()
     }
 
+    pub(super) fn has_mishaps(&self) -> bool {
+        self.first_mishap.is_some()
+    }
+
     pub(super) fn next_mishap(&mut self) -> Option<Event> {
-        if !self.has_mishaps {
-            return None;
-        }
-        let event = self
-            .entries
-            .iter_mut()
-            .find_map(|entry| entry.kind.failure?(&entry.object, entry.mishap.take()?));
-        self.has_mishaps = event.is_some();
-        event
+        let start = self.first_mishap.take().map(|id| self.position(id).unwrap_or(0))?;
+        self.entries.get_mut(start..)?.iter_mut().find_map(|entry| {
+            let event = entry.kind.failure?(&entry.object, entry.mishap.take()?)?;
+            self.first_mishap = Some(entry.object.id);
+            Some(event)
+        })
     }
 
     /// Starts afresh, after a reset. What can be rebuilt is [`lost`](Self::lost), and all else is freed.
@@ -304,6 +370,10 @@ impl Ledger {
 impl MemoryNeeds {
     /// The ledger's share for that many objects.
     pub(crate) const fn objects(count: usize) -> Self {
-        Self::items::<Entry>(count)
+        // Allows for entries that are gone, which only a long ledger keeps.
+        let entries = Self::items::<Entry>(count).plus(Self::private(count.saturating_mul(4), 0));
+        #[cfg(feature = "rdma")]
+        let entries = entries.plus(Inbox::<[usize; 2]>::memory(count));
+        entries
     }
 }

@@ -46,15 +46,13 @@ impl Control {
 
     /// Gives an object that names no memory to another owner.
     pub(crate) fn hand_over(&mut self, id: Id, Owner { claims: [one, other], .. }: Owner<'_>) {
-        if let Some(entry) = self.ledger.get_mut(id) {
-            entry.claims = [one.cloned(), other.cloned()];
-        }
+        self.ledger.hand_over(id, [one.cloned(), other.cloned()]);
     }
 
     /// Has the object destroyed with the next ones that nobody uses.
     #[inline(never)]
     pub(crate) fn discard(&mut self, id: Id) {
-        self.ledger.doom(|entry| entry.object.id == id);
+        self.ledger.doom_one(id);
     }
 
     /// Destroys the object, and succeeds only if the card has confirmed that it is gone.

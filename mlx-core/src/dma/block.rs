@@ -87,6 +87,9 @@ struct Header {
     references: Count,
     /// See [`Lease`](super::Lease).
     uses: Count,
+    /// See [`Claim::note_object`](super::Claim::note_object).
+    #[cfg(feature = "rdma")]
+    objects: [AtomicUsize; 2],
     platform: Platform,
     shape: &'static Shape,
     capacity: usize,
@@ -112,8 +115,18 @@ impl Block {
             Err(cause) => return Err(Error::allocating(PURPOSE, layout.size(), cause)),
         };
         let (references, uses, platform) = (Count::one(), Count::one(), platform.clone());
+        let header = Header {
+            references,
+            uses,
+            #[cfg(feature = "rdma")]
+            objects: [usize::MAX, 0].map(AtomicUsize::new),
+            platform,
+            shape,
+            capacity,
+            len: 0,
+        };
         // SAFETY: the allocation is fresh, and starts with room for a header.
-        unsafe { place.write(Header { references, uses, platform, shape, capacity, len: 0 }) };
+        unsafe { place.write(header) };
         Ok(Self(place))
     }
 
@@ -177,6 +190,11 @@ impl Block {
 
     pub(super) fn uses(&self) -> &Count {
         &self.header().uses
+    }
+
+    #[cfg(feature = "rdma")]
+    pub(super) fn objects(&self) -> &[AtomicUsize; 2] {
+        &self.header().objects
     }
 
     #[inline(always)]

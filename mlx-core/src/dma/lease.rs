@@ -6,6 +6,8 @@
 
 use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
+#[cfg(feature = "rdma")]
+use core::sync::atomic::Ordering::SeqCst;
 
 use super::Platform;
 use super::block::Block;
@@ -35,6 +37,15 @@ impl Claim {
         self.0.platform().is(platform)
     }
 
+    /// Notes that the ledger has an object with this claim. The end of the lease then tells it the oldest and the
+    /// youngest, between which it need look.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn note_object(&self, id: usize) {
+        let [oldest, youngest] = self.0.objects();
+        oldest.fetch_min(id, SeqCst);
+        youngest.fetch_max(id, SeqCst);
+    }
+
     /// Keeps the state allocated for ever.
     pub(crate) fn leak(&self) {
         core::mem::forget(self.clone());
@@ -61,6 +72,8 @@ impl Drop for Use {
     #[inline(never)]
     fn drop(&mut self) {
         if self.0.0.uses().decrease() {
+            #[cfg(feature = "rdma")]
+            self.0.0.platform().endings().leave(self.0.0.objects().each_ref().map(|id| id.load(SeqCst)));
             self.0.0.platform().note_ended_lease();
         }
     }

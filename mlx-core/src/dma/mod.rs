@@ -10,6 +10,8 @@ mod cache;
 #[cfg(feature = "rdma")]
 pub(crate) mod exposed;
 mod frame;
+#[cfg(feature = "rdma")]
+pub(crate) mod inbox;
 mod lanes;
 mod lease;
 mod loans;
@@ -26,6 +28,8 @@ mod region;
 mod ring;
 mod shared;
 mod spares;
+#[cfg(feature = "rdma")]
+pub(crate) mod try_lock;
 pub(crate) mod unroll;
 
 pub use burst::{Burst, Frames};

@@ -7,6 +7,8 @@ use core::ptr::NonNull;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use super::block::Count;
+#[cfg(feature = "rdma")]
+use super::inbox::Inbox;
 use crate::Error;
 use crate::hal::Hal;
 
@@ -21,6 +23,9 @@ struct Header {
     references: Count,
     /// Counts the leases whose last use has ended, so that an idle device need not look for them. It wraps.
     ended_leases: AtomicUsize,
+    /// For each of those, the ids of its oldest and youngest object.
+    #[cfg(feature = "rdma")]
+    endings: Inbox<[usize; 2]>,
     hal: NonNull<dyn Hal>,
     release: unsafe fn(NonNull<Header>),
 }
@@ -45,6 +50,8 @@ impl<H: Hal> Platform<H> {
         let header = Header {
             references: Count::one(),
             ended_leases: AtomicUsize::new(0),
+            #[cfg(feature = "rdma")]
+            endings: Inbox::new(),
             hal: Self::hal(place.cast()),
             release: Self::release,
         };
@@ -75,6 +82,11 @@ impl<H: Hal> Platform<H> {
 impl Platform {
     pub(crate) fn ended_leases(&self) -> usize {
         self.0.header().ended_leases.load(Ordering::Acquire)
+    }
+
+    #[cfg(feature = "rdma")]
+    pub(crate) fn endings(&self) -> &Inbox<[usize; 2]> {
+        &self.0.header().endings
     }
 
     pub(super) fn note_ended_lease(&self) {
