@@ -100,7 +100,7 @@ pub(crate) struct Verbs {
 impl Verbs {
     /// Connects a queue pair on the model, which then takes no further part.
     pub(crate) fn new(step: Step, list: usize) -> Self {
-        let card = Card::with_options(Profile::Cx4, Options::new().init_pages(1).roce(true));
+        let card = Card::with_options(Profile::Cx4, Options::new().init_pages(1));
         let ((hal, bus), delay) = (Interposer::new(&card, |_| {}), &mut card.delay());
         let mut device = Device::open(hal, Config::new()).wait(delay).unwrap();
         let domain = device.create_domain().wait(delay).unwrap();

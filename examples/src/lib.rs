@@ -76,7 +76,7 @@ impl Stop {
 pub fn model() -> Card {
     let profile = mlx_sim::Profile::Cx4Lx;
     println!("This is a model of {profile}: its speed says nothing about a real card.");
-    Card::with_options(profile, mlx_sim::Options::new().roce(true))
+    Card::with_options(profile, mlx_sim::Options::new())
 }
 
 /// Fails if the model saw the driver do what would be undefined on a card.

@@ -88,7 +88,7 @@ impl Place {
 
 fn on_models(program: &impl Program) -> Result<()> {
     let server = model();
-    let client = Card::with_options(server.profile(), mlx_sim::Options::new().roce(true));
+    let client = Card::with_options(server.profile(), mlx_sim::Options::new());
     server.connect(&client);
     let (near, far) = UnixStream::pair()?;
     let side = |card: &Card, host: u8, line: UnixStream| {

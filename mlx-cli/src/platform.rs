@@ -28,7 +28,7 @@ pub(crate) trait Job: Sized {
 pub(crate) fn run(name: DeviceName, tap: Option<&str>, job: impl Job) -> Result<()> {
     match name {
         DeviceName::Model(model) => {
-            let card = model.card(Options::new().roce(true));
+            let card = model.card(Options::new());
             let tap = tap.map(|tap| {
                 Tap::open(tap, &card).with_context(|| {
                     format!("cannot attach to the TAP device {tap} (root makes one with `ip tuntap add NAME mode tap user USER`)")

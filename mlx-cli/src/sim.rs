@@ -58,8 +58,11 @@ pub(crate) struct Arguments {
     /// At the end, write each card's commands and sends to card0.jsonl, card1.jsonl... in this folder
     #[arg(long, value_name = "FOLDER")]
     log: Option<PathBuf>,
-    /// Ethernet cards offer RDMA too
-    #[arg(long)]
+    /// Ethernet cards offer no RDMA, where the profile leaves that to them
+    #[arg(long, overrides_with = "roce")]
+    no_roce: bool,
+    /// Undoes an earlier --no-roce
+    #[arg(long, overrides_with = "no_roce")]
     roce: bool,
     /// Virtual ports want no inline header, where the profile leaves that to them
     #[arg(long)]
@@ -92,7 +95,7 @@ impl Arguments {
     }
 
     fn options(&self) -> Options {
-        let options = Options::new().log_sends(self.log.is_some()).roce(self.roce).subnet_managed(false);
+        let options = Options::new().log_sends(self.log.is_some()).roce(!self.no_roce).subnet_managed(false);
         let options = if self.deliver_mads { options.agent_answers_unaided(false) } else { options };
         let options = if self.no_inline_header { options.inline_mode(InlineMode::NONE) } else { options };
         self.init_pages.into_iter().fold(options, Options::init_pages)

@@ -52,7 +52,7 @@ impl Options {
             init_pages: None,
             reclaim_limit: None,
             eswitch_manager: false,
-            roce: false,
+            roce: true,
             subnet_managed: true,
             lid: None,
             partitions: &[],
@@ -105,7 +105,7 @@ impl Options {
         self
     }
 
-    /// An Ethernet profile offers RDMA. The recorded cards and an InfiniBand port always do.
+    /// With `false`, an Ethernet profile offers no RDMA. The recorded cards and an InfiniBand port always do.
     pub const fn roce(mut self, roce: bool) -> Self {
         self.roce = roce;
         self

@@ -35,7 +35,7 @@ struct Sizes {
 
 pub fn run(Input { infiniband, sizes, peer, answers }: Input) {
     let profile = if infiniband { Profile::Cx4Infiniband } else { Profile::Cx4Lx };
-    let card = Card::with_options(profile, mlx_fuzz::options().roce(true));
+    let card = Card::with_options(profile, mlx_fuzz::options());
     let (honest, mut queries) = (peer.is_empty() && answers.is_empty(), 0);
     let (hal, _bus) = Interposer::new(&card, move |exchange| {
         if matches!(

@@ -84,7 +84,7 @@ struct Host {
 }
 
 pub fn run(input: &Input) {
-    let card = Card::with_options(Profile::Cx4Lx, mlx_fuzz::options().roce(true));
+    let card = Card::with_options(Profile::Cx4Lx, mlx_fuzz::options());
     let ((mut device, bus), delay) = (mlx_fuzz::open(&card), &mut card.delay());
     let domain = device.create_domain().wait(delay).unwrap();
     let address = device.create_address(AddressConfig::Roce([192, 0, 2, 1].into())).wait(delay).unwrap();

@@ -95,7 +95,7 @@ mod tests {
     /// Runs the selftest beside a live network. Returns the checks that failed, how many passed, and the number of
     /// frames that the network saw.
     fn beside_a_network(profile: Profile, options: Options) -> (Vec<&'static str>, usize, usize) {
-        let card = Card::with_options(profile, options.roce(true));
+        let card = Card::with_options(profile, options);
         let wire = card.test_wire();
         let mut selftest = Selftest { config: Config::new(), checks: Vec::new() };
         Job::run(&mut selftest, card.hal(), &mut Platform::Model { card, tap: None, interrupts_seen: 0 })
@@ -128,7 +128,7 @@ mod tests {
 
     #[test]
     fn a_card_that_fails_in_the_proof_is_reset_before_the_later_checks() {
-        let card = Card::with_options(Profile::Cx4LxVf, Options::new().roce(true));
+        let card = Card::with_options(Profile::Cx4LxVf, Options::new());
         card.inject_at(Moment::Opcode(Opcode::CREATE_RQ), Fault::HungCommand);
         let mut selftest = Selftest { config: Config::new(), checks: Vec::new() };
         Job::run(&mut selftest, card.hal(), &mut Platform::Model { card, tap: None, interrupts_seen: 0 })

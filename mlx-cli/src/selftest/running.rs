@@ -170,8 +170,7 @@ mod tests {
 
     #[test]
     fn no_rdma_check_runs_once_its_loop_has_stopped_working() {
-        let card =
-            Card::with_options(Profile::Cx4LxVf, Options::new().roce(true).broken_loops(&[Loop::Rdma]));
+        let card = Card::with_options(Profile::Cx4LxVf, Options::new().broken_loops(&[Loop::Rdma]));
         let (wire, hal) = (card.test_wire(), card.hal());
         let mut platform = Platform::Model { card, tap: None, interrupts_seen: 0 };
         let mut port = Port::open(hal, &mut platform, Config::new().recoverable()).unwrap();

@@ -46,7 +46,7 @@ async fn try_feature(name: &str, device: &mut Device<SimHal>, pool: &Pool) -> Re
 }
 
 fn verdict(name: &str, profile: Profile) -> &'static str {
-    let card = Card::with_options(profile, small().roce(true));
+    let card = Card::with_options(profile, small());
     let mut device = Device::open(card.hal(), Config::new()).on(&card).unwrap();
     let pool = device.create_pool(PoolConfig::new(2048)).unwrap();
     match try_feature(name, &mut device, &pool).on(&card) {

@@ -123,7 +123,7 @@ fn tour() -> Result<Vec<Command>, mlx_core::Error> {
     use mlx_core::rdma::{AddressConfig, QueuePairConfig, SharedReceiveConfig};
     use mlx_core::{Config, Device, Operation};
 
-    let card = mlx_sim::Card::with_options(mlx_sim::Profile::Cx4Lx, mlx_sim::Options::new().roce(true));
+    let card = mlx_sim::Card::with_options(mlx_sim::Profile::Cx4Lx, mlx_sim::Options::new());
     let delay = &mut card.delay();
     let mut device = Device::open(card.hal(), Config::new()).wait(delay)?;
     let domain = device.create_domain().wait(delay)?;

@@ -60,7 +60,7 @@ fn roce_is_let_in_whether_and_however_the_program_steers() {
 
 #[test]
 fn roce_is_turned_on_once_and_off_at_the_end() {
-    let mut node = Node::on(Card::with_options(Profile::Cx4Lx, small().roce(true)), 1);
+    let mut node = Node::on(Card::with_options(Profile::Cx4Lx, small()), 1);
     node.readdress(own_address(&node.device, 2));
     node.device.close().wait(&mut node.card.delay()).unwrap();
     let switches = node.card.commands().into_iter().filter_map(|command| {

@@ -38,7 +38,7 @@ fn a_false_completion_is_named_and_a_reset_returns_everything() {
         // This one looks unwritten, and so hides the next.
         (*entry(sent, 2).set_owner(true), None),
     ];
-    let card = Card::with_options(Profile::Cx4Lx, small().roce(true));
+    let card = Card::with_options(Profile::Cx4Lx, small());
     let (hal, bus) = Interposer::new(&card, |_| {});
     let mut device = Device::open(hal, Config::new()).on(&card).unwrap();
     let domain = device.create_domain().on(&card).unwrap();

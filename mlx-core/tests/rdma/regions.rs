@@ -182,7 +182,7 @@ fn memory_stays_allocated_while_a_peer_can_write_it() {
 #[test]
 fn everything_can_outlive_its_device_or_be_forgotten() {
     for (close, forget) in [(true, false), (false, false), (true, true)] {
-        let mut node = Node::on(Card::with_options(Profile::Cx4Lx, small().roce(true)), 1);
+        let mut node = Node::on(Card::with_options(Profile::Cx4Lx, small()), 1);
         let (mut pair, region) =
             (node.datagrams(QueuePairConfig::datagram(1)), node.region(&[0; 8], Access::ALL));
         pair.receive(0, node.room(8)).unwrap();

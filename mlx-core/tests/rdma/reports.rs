@@ -21,7 +21,7 @@ use crate::rig::{On, assert_clean, cause, contents, ip, on_roce, pattern, small,
 #[test]
 fn a_multicast_source_mac_is_refused_in_words() {
     let mac = [3, 0, 0, 0, 0, 9];
-    let card = Card::with_options(Profile::Cx4Lx, small().roce(true).mac(mac));
+    let card = Card::with_options(Profile::Cx4Lx, small().mac(mac));
     let mut device = open(&card);
     let error = device.create_address(AddressConfig::Roce(ip(1))).on(&card).unwrap_err();
     assert_eq!(error, Error::Rdma(RdmaError::MulticastMacAddress(MacAddress(mac))));

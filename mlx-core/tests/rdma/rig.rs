@@ -133,7 +133,7 @@ pub(crate) fn with_configured_rig(
     config: Config,
     test: impl FnOnce(&mut Rig),
 ) {
-    let cards = [(); 2].map(|()| Card::with_options(profile, options.clone().roce(true)));
+    let cards = [(); 2].map(|()| Card::with_options(profile, options.clone()));
     cards[0].connect(&cards[1]);
     let [a, b] = [0, 1].map(|index| Node::configured(cards[index].clone(), 1 + index as u8, config));
     let mut rig = Rig { a, b };

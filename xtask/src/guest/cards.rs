@@ -65,7 +65,8 @@ impl Cards {
         let sockets: Vec<_> =
             (0..profiles.len()).map(|index| folder.join(format!("card{index}.sock"))).collect();
         let mut command = Command::new(programs.mlx()?);
-        command.arg("sim").args(options).stdin(Stdio::null()).stdout(Stdio::piped());
+        // Linux takes longer over a card with RDMA, so only the checks that need it ask for it.
+        command.args(["sim", "--no-roce"]).args(options).stdin(Stdio::null()).stdout(Stdio::piped());
         for (socket, profile) in sockets.iter().zip(profiles) {
             command.arg("--socket").arg(socket).arg(format!("--card={profile}"));
         }
