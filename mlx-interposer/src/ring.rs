@@ -164,8 +164,9 @@ impl Bus {
         let (pair, mut ring) = (command.qpc(), WorkQueueContext::ZERO);
         ring.set_log_wq_sz(pair.log_sq_size()).set_log_wq_stride(BLOCK_SIZE.ilog2() as u8);
         ring.set_dbr_addr(pair.dbr_addr()).set_uar_page(pair.uar_page());
-        // The send ring comes last, and this driver gives it whole pages.
-        let list = &list[list.len() - (BLOCK_SIZE << pair.log_sq_size()) / PAGE * size_of::<Be64>()..];
+        // The send ring comes last, and this driver starts it on a page.
+        let list =
+            &list[list.len() - (BLOCK_SIZE << pair.log_sq_size()).div_ceil(PAGE) * size_of::<Be64>()..];
         let shared = (pair.cqn_rcv() != pair.cqn_snd()).then(|| self.completion_ring(pair.cqn_rcv()));
         (self.work_ring(reply.qpn(), pair.cqn_snd(), &ring, list, record::SEND_POSTED), shared)
     }

@@ -62,6 +62,12 @@ impl CompletionArm {
     pub const fn new(events_received: u32, consumed: u32) -> Self {
         Self((events_received & 3) << Self::SEQUENCE_OFFSET | consumed & INDEX_MASK)
     }
+
+    /// With `true`, arms for a solicited or failed completion only.
+    #[must_use]
+    pub const fn only_if_solicited(self, only: bool) -> Self {
+        Self(self.0 | (only as u32) << Self::SOLICITED_ONLY_OFFSET)
+    }
 }
 
 /// Tells the card how far an event queue has been read.

@@ -97,6 +97,12 @@ pub enum Event {
         /// The queue pair's [number](crate::rdma::QueuePair::number).
         number: u32,
     },
+    /// A shared receive queue has fallen below its [limit](crate::Device::set_receive_limit), which is now off.
+    #[cfg(feature = "rdma")]
+    SharedReceivesLow {
+        /// Its [number](crate::rdma::SharedReceiveQueue::number).
+        number: u32,
+    },
     /// The card can no longer use a shared receive queue. It must be replaced, with its queue pairs.
     #[cfg(feature = "rdma")]
     SharedReceiveQueueFailed {
@@ -130,6 +136,8 @@ impl Mishap {
                 Self::Completions(event.cqn() & NUMBER_MASK, event.syndrome())
             }
             (EventType::SHARED_QUEUE_CATASTROPHE, _) => Self::ReceivePool(number),
+            #[cfg(feature = "rdma")]
+            (EventType::SHARED_QUEUE_LIMIT, _) => Self::FewReceives(number),
             (EventType::WORK_QUEUE_CATASTROPHE, WorkQueueKind::SEND) => Self::SendQueue(number),
             (EventType::WORK_QUEUE_CATASTROPHE, WorkQueueKind::RECEIVE) => Self::ReceiveQueue(number),
             #[cfg(feature = "rdma")]
@@ -150,7 +158,7 @@ impl Event {
     /// The events that the device's own queue takes. Those that firmware lacks give way to a repeat.
     pub(crate) fn subscribed(
         general: &GeneralCapabilities,
-    ) -> [EventType; if cfg!(feature = "rdma") { 12 } else { 7 }] {
+    ) -> [EventType; if cfg!(feature = "rdma") { 13 } else { 7 }] {
         let optional = |present, kind| if present { kind } else { EventType::PORT_CHANGE };
         [
             optional(!general.page_request_disable(), EventType::PAGE_REQUEST),
@@ -170,6 +178,8 @@ impl Event {
             EventType::SHARED_QUEUE_CATASTROPHE,
             #[cfg(feature = "rdma")]
             EventType::LAST_REQUEST_REACHED,
+            #[cfg(feature = "rdma")]
+            EventType::SHARED_QUEUE_LIMIT,
         ]
     }
 

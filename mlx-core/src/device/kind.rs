@@ -65,6 +65,8 @@ pub(crate) enum Mishap {
     SendQueue(u32),
     ReceiveQueue(u32),
     ReceivePool(u32),
+    #[cfg(feature = "rdma")]
+    FewReceives(u32),
     Completions(u32, CompletionQueueFault),
     #[cfg(feature = "rdma")]
     QueuePair(u32, super::QueuePairFault),

@@ -74,6 +74,15 @@ impl Control {
         self.create(&DOORBELL_PAGE, owner, &AllocateDoorbellPage::default())
     }
 
+    /// As [`start_completions`](Self::start_completions) chooses it, for a queue that has no ring of completions.
+    #[cfg(feature = "rdma")]
+    pub(crate) async fn doorbells_for(&mut self, owner: Owner<'_>) -> Result<DoorbellPage, Error> {
+        match self.properties.atomic_doorbells {
+            true => Ok(self.common.doorbells),
+            false => DoorbellPage::new(self.create_doorbell_page(owner).await?.number, &self.properties),
+        }
+    }
+
     /// Gives a new queue its doorbell page and, unless it shares one, its CQ.
     pub(crate) async fn start_completions(
         &mut self,

@@ -9,7 +9,8 @@ use crate::error::rdma::RdmaError;
 use crate::hal::{DmaKind, Hal};
 use crate::{Error, MemoryNeeds};
 
-/// A message's bytes, which no peer can reach. It is a plain slice, of its capacity at first.
+/// A message's bytes, which no peer can reach unless a [`LoanKey`](crate::rdma::LoanKey) has them.
+/// It is a plain slice, of its capacity at first.
 ///
 /// It moves into a request, and comes back in the [`Completion`](crate::rdma::Completion) or the refusal.
 /// Buffers that were made together share an allocation, which is freed with the last of them.
@@ -101,14 +102,14 @@ impl Buffer {
 
     /// Before the card reads or writes it.
     #[inline(always)]
-    pub(crate) fn clean(&mut self, hal: &impl Hal) {
+    pub(crate) fn clean(&mut self, hal: &(impl Hal + ?Sized)) {
         // SAFETY: the bytes are packet memory, and their lines are this buffer's alone.
         unsafe { hal.clean(self.first(self.len)) }
     }
 
     /// Before the CPU reads what the card wrote.
     #[inline(always)]
-    pub(crate) fn invalidate(&mut self, hal: &impl Hal) {
+    pub(crate) fn invalidate(&mut self, hal: &(impl Hal + ?Sized)) {
         // SAFETY: as above.
         unsafe { hal.invalidate(self.first(self.len)) }
     }

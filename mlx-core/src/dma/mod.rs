@@ -11,6 +11,8 @@ mod cache;
 pub(crate) mod exposed;
 mod frame;
 #[cfg(feature = "rdma")]
+pub(crate) mod handover;
+#[cfg(feature = "rdma")]
 pub(crate) mod inbox;
 mod lanes;
 mod lease;
@@ -22,8 +24,6 @@ pub(crate) mod plain_run;
 mod platform;
 mod pool;
 mod private;
-#[cfg(feature = "rdma")]
-pub(crate) mod records;
 mod region;
 mod ring;
 mod shared;

@@ -114,6 +114,8 @@ pub(crate) struct Ring {
     bytes: usize,
     /// One less, since the fast paths need both.
     mask: usize,
+    /// The offset of the doorbell record.
+    record: usize,
     /// Slots are written through `&self`, so only one thread may have the ring.
     not_sync: core::marker::PhantomData<core::cell::Cell<()>>,
 }
@@ -132,8 +134,14 @@ impl Ring {
     pub(crate) fn new(platform: &Platform, bytes: usize) -> Result<Self, Error> {
         let bytes = Error::check_range("a ring's size in bytes", bytes, Self::LARGEST_SLOT, 1 << 30)?
             .next_power_of_two();
-        let region = Region::new(platform, DmaKind::Coherent, Self::memory(bytes), "a queue's ring")?;
-        Ok(Self { region, bytes, mask: bytes - 1, not_sync: core::marker::PhantomData })
+        Self::within(platform, bytes, bytes.max(PAGE), Self::memory(bytes))
+    }
+
+    /// `bytes` is such a power of two, and the record lies between there and the end of `all`.
+    #[inline(always)]
+    fn within(platform: &Platform, bytes: usize, record: usize, all: usize) -> Result<Self, Error> {
+        let region = Region::new(platform, DmaKind::Coherent, all, "a queue's ring")?;
+        Ok(Self { region, bytes, mask: bytes - 1, record, not_sync: core::marker::PhantomData })
     }
 
     /// The same ring, for another thread.
@@ -153,17 +161,15 @@ impl Ring {
     }
 
     pub(crate) fn record_address(&self) -> u64 {
-        self.region.address() + (self.region.len() - PAGE) as u64
+        self.region.address() + self.record as u64
     }
 
     /// One word of the doorbell record.
     #[inline(always)]
     pub(crate) fn record<const WORD: usize>(&self) -> &Slot<u32> {
         const { assert!(WORD * 4 < Self::RECORD_BYTES) };
-        // SAFETY: the record starts the region's last page.
-        unsafe {
-            self.region.memory().cast::<Slot<u32>>().byte_add(self.region.len() - PAGE).add(WORD).as_ref()
-        }
+        // SAFETY: the record lies within the region, and is aligned.
+        unsafe { self.region.memory().cast::<Slot<u32>>().byte_add(self.record).add(WORD).as_ref() }
     }
 
     /// Tells the card how many requests have been posted, after all that was written before.
@@ -226,5 +232,30 @@ impl Ring {
     pub(crate) fn slot<T: FromBytes + IntoBytes>(&self, index: u32) -> &Slot<T> {
         // SAFETY: a run is never empty.
         unsafe { self.run(index).get_unchecked(0) }
+    }
+}
+
+/// A ring with its record right behind it, as DPDK lays one out, and then a tail of words for the card to write.
+#[cfg(feature = "rdma")]
+impl Ring {
+    pub(crate) const fn memory_with_tail(bytes: usize, words: usize) -> usize {
+        bytes + Self::RECORD_BYTES + words * size_of::<u64>()
+    }
+
+    pub(crate) fn with_tail(platform: &Platform, bytes: usize, words: usize) -> Result<Self, Error> {
+        let bytes = bytes.clamp(Self::LARGEST_SLOT, 1 << 30).next_power_of_two();
+        Self::within(platform, bytes, bytes, Self::memory_with_tail(bytes, words))
+    }
+
+    #[inline(always)]
+    pub(crate) fn tail_address(&self, word: usize) -> u64 {
+        self.region.address() + Self::memory_with_tail(self.record, word) as u64
+    }
+
+    pub(crate) fn tail_word(&self, word: usize) -> Option<[u8; 8]> {
+        let offset = Self::memory_with_tail(self.record, word);
+        // SAFETY: the word lies within the region, and is aligned. A slot allows the card's writes.
+        (offset + size_of::<u64>() <= self.region.len())
+            .then(|| unsafe { self.region.memory().cast::<Slot<[u8; 8]>>().byte_add(offset).as_ref() }.read())
     }
 }

@@ -24,6 +24,11 @@ impl<T> Shared<T> {
         Ok(Self(Block::holding(platform, value)?, PhantomData))
     }
 
+    #[cfg(feature = "rdma")]
+    pub(crate) fn platform(&self) -> &Platform {
+        self.0.platform()
+    }
+
     /// Has the device look for what has ended, as the end of a lease does.
     #[cfg(feature = "rdma")]
     pub(crate) fn note_end(&self) {

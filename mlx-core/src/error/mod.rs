@@ -164,6 +164,9 @@ pub enum QueueError {
     CompletionsLost,
     /// The queue was created without an event queue, so it cannot be armed.
     NoEventQueue,
+    /// It completes on a shared CQ, which is polled and armed in its place.
+    #[cfg(feature = "rdma")]
+    CompletesElsewhere,
     /// The burst's first frame is shorter than an Ethernet header, or longer than the MTU allows.
     FrameLength {
         /// Its length.
@@ -380,6 +383,8 @@ impl fmt::Display for QueueError {
             Self::DeviceFailed => f.write_str("the device has failed, or is gone"),
             Self::NeedsRecovery => f.write_str("the queue was stopped, and waits to be recovered"),
             Self::CompletionsLost => f.write_str("the card can no longer write the queue's completions"),
+            #[cfg(feature = "rdma")]
+            Self::CompletesElsewhere => f.write_str("it completes on a shared CQ: poll or arm that instead"),
             Self::NoEventQueue => {
                 f.write_str("the queue cannot be armed: it was created without an event queue")
             }

@@ -43,6 +43,12 @@ pub enum RdmaError {
     WrongDomain,
     /// This extent is not within the memory that the fast region was created for.
     WrongMemory(usize),
+    /// The key has a buffer already. Recall and take that first.
+    StillLent,
+    /// The key has no buffer to recall.
+    NotLent,
+    /// Another queue pair has a request for the key that has not ended.
+    KeyInUse,
     /// The queue pair takes its receives from a shared queue.
     ReceivesAreShared,
     /// The function has no 8-byte atomic operations.
@@ -145,6 +151,11 @@ impl fmt::Display for RdmaError {
             Self::WrongDomain => f.write_str("that belongs to another device or protection domain"),
             Self::WrongMemory(index) => {
                 write!(f, "extent {index} is not in the memory that the fast region was created for")
+            }
+            Self::StillLent => f.write_str("the key has a buffer already: recall and take that first"),
+            Self::NotLent => f.write_str("the key has no buffer to recall"),
+            Self::KeyInUse => {
+                f.write_str("a queue pair has a request for the key: poll, reset or drop it first")
             }
             Self::ReceivesAreShared => f.write_str("the queue pair takes its receives from a shared queue"),
             Self::NoAtomics => f.write_str("this function does not support atomic operations (atomic)"),

@@ -274,13 +274,17 @@ impl Completions {
     /// The card raises the event at once if it has written past the index given here, so none is missed.
     /// If it ignores this arming because an earlier event is still unread, that event is the wake-up.
     pub(crate) fn arm(&self, hal: &impl Hal) -> Result<bool, QueueError> {
+        self.arm_for(hal, false)
+    }
+
+    pub(crate) fn arm_for(&self, hal: &impl Hal, solicited_only: bool) -> Result<bool, QueueError> {
         let subscription = self.subscription.as_ref().ok_or(QueueError::NoEventQueue)?;
         if subscription.is_ahead() {
             // The event would be lost when its ring is emptied. The caller must not sleep, and arms again.
             return Ok(true);
         }
         let sequence = subscription.sequence(self.consumed, || self.peek().is_some());
-        let arm = u32::from(CompletionArm::new(sequence, self.consumed));
+        let arm = u32::from(CompletionArm::new(sequence, self.consumed).only_if_solicited(solicited_only));
         self.ring.record::<{ record::COMPLETIONS_ARM }>().release(arm);
         // SAFETY: the page is this function's, and the subscription keeps the event queue's ring.
         unsafe {
@@ -293,6 +297,39 @@ impl Completions {
 
 #[cfg(feature = "rdma")]
 impl Completions {
+    /// The entry that far beyond the next, if the card has written it.
+    pub(crate) fn ahead(&self, hal: &(impl Hal + ?Sized), entries: u32) -> Option<CompletionEntry> {
+        let at = self.consumed.wrapping_add(entries);
+        let slot = self.ring.slot::<CompletionEntry>(at);
+        let is_written = Stamp(slot.acquire()).fields().owner() == (at & self.entries() != 0);
+        (is_written && entries < self.entries()).then(|| {
+            hal.read_barrier();
+            slot.read()
+        })
+    }
+
+    /// Takes those that `chosen` picks out of the next `written` entries, and returns how many that was.
+    pub(crate) fn remove(
+        &mut self,
+        hal: &impl Hal,
+        written: u32,
+        mut chosen: impl FnMut(&CompletionEntry) -> bool,
+    ) -> u32 {
+        let mut removed = 0;
+        for at in (0..written).rev().map(|ahead| self.consumed.wrapping_add(ahead)) {
+            let (mut entry, later) = (self.ring.slot::<CompletionEntry>(at).read(), at.wrapping_add(removed));
+            if chosen(&entry) {
+                removed += 1;
+            } else if removed != 0 {
+                self.ring.slot(later).write(*entry.set_owner(later & self.entries() != 0));
+            }
+        }
+        self.advance(removed as usize);
+        hal.write_barrier();
+        self.publish(hal);
+        removed
+    }
+
     /// Notes that the card has stopped writing entries for this ring.
     pub(crate) fn mark_reset(&self) {
         self.membership.iter().for_each(Membership::mark_reset);

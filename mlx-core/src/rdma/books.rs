@@ -15,8 +15,8 @@ pub(super) struct Rdma {
 }
 
 impl Books for Rdma {
-    fn new(platform: &Platform) -> Self {
-        Self { keyring: None, members: Members::new(platform) }
+    fn new(_: &Platform) -> Self {
+        Self { keyring: None, members: Members::new() }
     }
 
     fn upkeep(&self) -> Option<Upkeep> {
@@ -28,7 +28,7 @@ impl Books for Rdma {
     }
 
     fn forget_card(&mut self) {
-        self.members.clear();
+        self.members = Members::new();
     }
 }
 

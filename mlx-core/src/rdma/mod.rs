@@ -4,7 +4,8 @@
 //! exchanging [`Endpoint`]s. Each [`Request`] ends in a [`Completion`].
 //!
 //! Bytes are in one of two kinds of memory. A [`Buffer`] is a plain slice that no peer can reach, and moves
-//! into the request that uses it. [`Memory`] can be opened to peers as a [`MemoryRegion`], and so is only
+//! into the request that uses it, or into the [`LoanKey`] that lends it to a peer.
+//! [`Memory`] can be opened to peers as a [`MemoryRegion`], and so is only
 //! ever copied in and out.
 //!
 //! This lets a peer read a greeting, and tells it where that is:
@@ -52,6 +53,8 @@ pub use address::{AddressConfig, LocalAddress};
 pub use congestion::{CongestionCounters, CongestionParameters};
 pub use memory::domain::Domain;
 pub use memory::fast_region::FastRegion;
+pub use memory::key_change::KeyChange;
+pub use memory::loan::LoanKey;
 pub use memory::region::{Access, MemoryRegion, RemoteRegion, Span};
 pub use mlx_regs::completion::CompletionSyndrome;
 pub use mlx_regs::congestion::CongestionRole;
@@ -60,6 +63,7 @@ pub use queue_pair::config::QueuePairConfig;
 pub use queue_pair::migration::Migration;
 pub use queue_pair::request::{Request, Sink, Source};
 pub use queue_pair::service::{Connected, Datagram, Idle, Ready, Reliable, Service, Unreliable};
+pub use queue_pair::shared_completion::{SharedCompletionConfig, SharedCompletionQueue};
 pub use queue_pair::shared_receive::{SharedReceiveConfig, SharedReceiveQueue};
 pub use queue_pair::{Batch, QueuePair};
 #[cfg(feature = "infiniband")]

@@ -7,15 +7,16 @@ use mlx_regs::transport::{Fence, KeyFields, RegistrationSegment};
 use mlx_regs::work_request::SEGMENT_SIZE;
 use zerocopy::IntoBytes;
 
+use super::key_change::Change;
 use super::keyring::VARIANTS;
 use super::region::{Key, prepare_key};
 use super::translation::Translation;
-use crate::device::{ANY_QUEUE, MEMORY_KEY};
+use crate::device::{ANY_QUEUE, Id, MEMORY_KEY};
 use crate::dma::{Lease, PAGE};
 use crate::hal::Hal;
-use crate::rdma::{
-    Access, Domain, Extent, MemoryRegion, QueuePair, RdmaError, Ready, Reliable, RemoteRegion, Span,
-};
+use crate::rdma::queue_pair::send::{RawRequest, both_fences};
+use crate::rdma::queue_pair::untyped::UntypedBatch;
+use crate::rdma::{Access, Domain, Extent, KeyChange, MemoryRegion, RdmaError, RemoteRegion, Span};
 use crate::{Device, Error, MemoryNeeds};
 
 /// The segments of a registration before its pages: control, registration and key context.
@@ -25,14 +26,17 @@ const PAGES_IN_BLOCK: usize = 8;
 /// What the longest request has room for.
 const MOST_PAGES: usize = 104;
 
-/// A key for one transfer at a time: [`QueuePair::register`] opens some memory under it, and
-/// [`QueuePair::invalidate`], or the peer's [`send_and_invalidate`](crate::rdma::Request::send_and_invalidate),
+/// A key for one transfer at a time: [`open`](Self::open) puts some memory under it, and
+/// [`close`](Self::close), or the peer's [`send_and_invalidate`](crate::rdma::Request::send_and_invalidate),
 /// closes it again. Each registration has another key and new addresses, so what a peer was told of an
 /// earlier one opens nothing.
 #[doc(alias = "FRWR", alias = "UMR")]
 pub struct FastRegion {
     name: RemoteRegion,
-    key: Lease<Key>,
+    pub(super) key: Lease<Key>,
+    pub(super) id: Id,
+    /// The card has been told to destroy the key.
+    pub(super) is_revoked: bool,
     /// The low bytes that its keys take in turns, and the place of the present one.
     variants: [u8; VARIANTS],
     turn: usize,
@@ -49,6 +53,17 @@ impl FastRegion {
         MemoryRegion::memory(extents, 0)
     }
 
+    /// Opens `extents` under a new key; the region must be closed. They follow the rules of [`Device::register`],
+    /// and make at most 104 pages; one extent alone makes few, whatever its length.
+    pub fn open<'a>(&'a mut self, extents: &'a [Extent<'a>], access: Access) -> KeyChange<'a> {
+        KeyChange::new(Change::Open(self, extents, access))
+    }
+
+    /// Closes it. Once this has completed, its key opens nothing. It can be opened again by the next request.
+    pub fn close(&self) -> KeyChange<'_> {
+        KeyChange::new(Change::Close(self))
+    }
+
     /// `length` bytes from `offset` of what was last registered.
     #[inline]
     pub fn span(&self, offset: u64, length: usize) -> Result<Span, RdmaError> {
@@ -62,7 +77,7 @@ impl FastRegion {
     }
 
     /// The key keeps only the memory that it was created for, so it must never be given any other.
-    fn check_kept(&self, extents: &[Extent<'_>]) -> Result<(), RdmaError> {
+    pub(super) fn check_kept(&self, extents: &[Extent<'_>]) -> Result<(), RdmaError> {
         let kept = |owner| self.key.memory.iter().flatten().any(|memory| memory.is(owner));
         match extents.iter().position(|extent| !extent.owner.is_none_or(kept)) {
             Some(index) => Err(RdmaError::WrongMemory(index)),
@@ -111,28 +126,34 @@ impl<H: Hal> Device<H> {
         context.set_free(true).set_umr_en(true).set_lr(true).set_access_mode_1_0(AccessMode::MTT);
         context.set_pd(key.domain.facts.number).set_qpn(ANY_QUEUE).set_mkey_7_0(variant);
         context.set_translations_octword_size(most_pages as u32 / 2).set_log_page_size(PAGE.ilog2() as u8);
-        let index = control.create(&MEMORY_KEY, &key, &command).await?.number;
-        let name = RemoteRegion { address: 0, length: 0, key: index << 8 | u32::from(variant) };
-        Ok(FastRegion { name, key, variants, turn: 0, most_pages, fence, atomics })
+        let made = control.create(&MEMORY_KEY, &key, &command).await?;
+        let name = RemoteRegion { address: 0, length: 0, key: made.number << 8 | u32::from(variant) };
+        Ok(FastRegion {
+            name,
+            key,
+            id: made.id,
+            is_revoked: false,
+            variants,
+            turn: 0,
+            most_pages,
+            fence,
+            atomics,
+        })
     }
 }
 
-impl<H: Hal> QueuePair<H, Reliable, Ready> {
-    /// Opens `extents` under a new key of `region`, which must be closed. They follow the rules of
-    /// [`Device::register`], and make at most 104 pages; one extent alone makes few, whatever its length.
-    ///
-    /// Later requests of this queue pair can use the key at once, or send it to the peer.
-    pub fn register(
+impl FastRegion {
+    /// The key must keep the memory of `extents`.
+    pub(super) fn post_open<H: Hal>(
         &mut self,
-        id: u64,
-        region: &mut FastRegion,
+        batch: &mut UntypedBatch<'_, H>,
+        request: RawRequest,
         extents: &[Extent<'_>],
         access: Access,
     ) -> Result<(), RdmaError> {
         const READ_AND_WRITE: u64 = 0b11;
         let mut translation = Translation::of(extents)?;
-        region.check_kept(extents)?;
-        RdmaError::check_count("pages in a fast region", translation.page_count(), region.most_pages as u64)?;
+        RdmaError::check_count("pages in a fast region", translation.page_count(), self.most_pages as u64)?;
         let listed = (translation.page_count() as usize).next_multiple_of(PAGES_IN_BLOCK);
         let mut pages = [0u64; MOST_PAGES];
         pages
@@ -144,7 +165,7 @@ impl<H: Hal> QueuePair<H, Reliable, Ready> {
         fields = fields | KeyFields::LOCAL_READ | KeyFields::LOCAL_WRITE | KeyFields::REMOTE_READ;
         fields = fields | KeyFields::REMOTE_WRITE | KeyFields::REMOTE_INVALIDATE | KeyFields::SMALL_FENCE;
         // The right is set whenever it can be, or it would linger from an earlier registration.
-        if region.atomics {
+        if self.atomics {
             fields = fields | KeyFields::ATOMIC;
         } else if access.contains(Access::REMOTE_ATOMIC) {
             return Err(RdmaError::NoAtomics);
@@ -152,37 +173,42 @@ impl<H: Hal> QueuePair<H, Reliable, Ready> {
         let mut change = RegistrationSegment::ZERO;
         change.set_inline(true).set_check_not_free(true).set_xlt_octowords(listed as u16 / 2);
         change.set_mkey_mask(fields | KeyFields::FREE);
-        let turn = (region.turn + 1) % VARIANTS;
-        let variant = region.variants.get(turn).copied().unwrap_or(region.key.variant);
-        translation.base = region.key.keyring.note_use(variant);
+        let turn = (self.turn + 1) % VARIANTS;
+        let variant = self.variants.get(turn).copied().unwrap_or(self.key.variant);
+        translation.base = self.key.keyring.note_use(variant);
         let mut context = translation.context(access, variant);
         context.set_umr_en(true).set_en_rinval(true).set_translations_octword_size(listed as u32 / 2);
 
-        let key = region.name.key & !0xff | u32::from(variant);
+        let key = self.name.key & !0xff | u32::from(variant);
         let pages = pages.get(..listed).unwrap_or_default().as_bytes();
-        self.untyped.change_key(
-            id,
-            &region.key,
-            key,
-            region.fence,
-            [change.as_bytes(), context.as_bytes(), pages],
-        )?;
-        region.name = RemoteRegion { address: translation.address(), length: translation.length, key };
-        (region.turn, region.key.variant) = (turn, variant);
+        let request = RawRequest { fence: both_fences(request.fence, self.fence), ..request };
+        self.post(batch, request, key, &[change.as_bytes(), context.as_bytes(), pages])?;
+        self.name = RemoteRegion { address: translation.address(), length: translation.length, key };
+        (self.turn, self.key.variant) = (turn, variant);
         Ok(())
     }
 
-    /// Closes `region`. Once this has completed, its key opens nothing, and it can be registered again.
-    pub fn invalidate(&mut self, id: u64, region: &FastRegion) -> Result<(), RdmaError> {
+    pub(super) fn post_close<H: Hal>(
+        &self,
+        batch: &mut UntypedBatch<'_, H>,
+        request: RawRequest,
+    ) -> Result<(), RdmaError> {
         let (mut change, mut context) = (RegistrationSegment::ZERO, MemoryKeyContext::ZERO);
         change.set_inline(true).set_mkey_mask(KeyFields::FREE);
-        context.set_free(true);
-        self.untyped.change_key(
-            id,
-            &region.key,
-            region.name.key,
-            Fence::NONE,
-            [change.as_bytes(), context.as_bytes(), &[]],
-        )
+        self.post(batch, request, self.name.key, &[change.as_bytes(), context.set_free(true).as_bytes()])
+    }
+
+    /// The key is `key` afterwards.
+    fn post<H: Hal>(
+        &self,
+        batch: &mut UntypedBatch<'_, H>,
+        request: RawRequest,
+        key: u32,
+        parts: &[&[u8]],
+    ) -> Result<(), RdmaError> {
+        if self.is_revoked || !batch.pair.domain.is(&self.key.domain) {
+            return Err(RdmaError::WrongDomain);
+        }
+        batch.post_raw(RawRequest { immediate: key, keeps: Some(self.key.another_use()), ..request }, parts)
     }
 }

@@ -2,6 +2,8 @@
 
 pub(super) mod domain;
 pub(super) mod fast_region;
+pub(super) mod key_change;
 pub(super) mod keyring;
+pub(super) mod loan;
 pub(super) mod region;
 mod translation;

@@ -13,7 +13,7 @@ use crate::command::Request;
 use crate::device::{ANY_QUEUE, Control, Creating, Id, MEMORY_KEY};
 use crate::dma::{Lease, PrivateSlice, Region, Shared};
 use crate::hal::Hal;
-use crate::rdma::{Domain, Extent, RdmaError};
+use crate::rdma::{Buffer, Domain, Extent, RdmaError};
 use crate::{Device, Error, MemoryNeeds};
 
 /// Rights to a region, joined with `|`. Its own side may always read it.
@@ -171,6 +171,7 @@ impl fmt::Debug for MemoryRegion {
 /// What must outlast a key in the card.
 pub(crate) struct Key {
     pub(crate) memory: PrivateSlice<Option<Shared<Region>>>,
+    pub(crate) lent: Option<Buffer>,
     pub(crate) domain: InDomain,
     pub(crate) keyring: Shared<Keyring>,
     /// The low byte that it has now.
@@ -247,7 +248,7 @@ pub(crate) fn prepare_key(
     }
     let memory =
         PrivateSlice::from_fn(&control.platform, extents.len(), |index| extents.get(index)?.owner.cloned())?;
-    Lease::new(&control.platform, Key { memory, domain, keyring, variant })
+    Lease::new(&control.platform, Key { memory, lent: None, domain, keyring, variant })
 }
 
 fn create_key<'a>(

@@ -6,10 +6,11 @@ use core::time::Duration;
 
 use mlx_regs::queue_pair::{CreateQueuePair, Service as Code};
 
+use super::hub::{HubHandle, Member};
 use super::life::Life;
 use super::members::Members;
 use super::receive::Shape;
-use super::send::Sends;
+use super::send::{FEWEST_BLOCKS, Sends};
 use super::shared_receive::SharedReceives;
 use super::untyped::Pair;
 use crate::command::CommandQueue;
@@ -17,7 +18,9 @@ use crate::dma::Lease;
 use crate::hal::Hal;
 use crate::queue::{Completions, Reporting};
 use crate::rdma::address::path::Patience;
-use crate::rdma::{Access, Connected, Datagram, Reliable, Service, SharedReceiveQueue, Unreliable};
+use crate::rdma::{
+    Access, Connected, Datagram, Reliable, Service, SharedCompletionQueue, SharedReceiveQueue, Unreliable,
+};
 use crate::{CompletionQueue, EventQueue, MemoryNeeds};
 
 /// No card allows more, since rings are counted in 16 bits.
@@ -34,6 +37,7 @@ pub(crate) struct Settings {
     pub(crate) receive_depth: usize,
     pub(crate) receive_spans: usize,
     pub(crate) blue_flame: bool,
+    pub(crate) cookie: u64,
     pub(crate) mtu: Option<usize>,
     pub(crate) access: Access,
     pub(crate) queue_key: u32,
@@ -60,7 +64,7 @@ impl Settings {
     /// The blocks of the send ring. A small datagram takes two, and any other small request one.
     pub(crate) const fn blocks(&self) -> usize {
         let blocks = (at_most(self.send_depth, DEEPEST) << self.is_datagram() as u32).next_power_of_two();
-        if blocks < 64 { 64 } else { blocks }
+        if blocks < FEWEST_BLOCKS { FEWEST_BLOCKS } else { blocks }
     }
 
     /// The settings for a connection: those that the program has chosen, and else those that `asked` has.
@@ -93,8 +97,17 @@ pub(crate) const fn at_most(value: usize, most: usize) -> usize {
 pub struct QueuePairConfig<'a, S> {
     pub(crate) settings: Settings,
     pub(crate) reporting: Reporting<'a>,
-    pub(crate) shared: Option<(&'a Lease<SharedReceives>, &'a Life)>,
+    pub(crate) shared: Option<&'a Lease<SharedReceives>>,
+    pub(super) sends_on: Option<&'a HubHandle>,
+    receives_on: Option<&'a HubHandle>,
     service: PhantomData<S>,
+}
+
+impl<'a, S> QueuePairConfig<'a, S> {
+    /// The shared CQ on which its receives complete, unless that is its own.
+    pub(super) fn receives_on(&self) -> Option<&'a HubHandle> {
+        self.receives_on.or(self.shared.map(|shared| &shared.completes_on)).or(self.sends_on)
+    }
 }
 
 impl<'a, S: Service> QueuePairConfig<'a, S> {
@@ -105,6 +118,7 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
             receive_depth: 64,
             receive_spans: 1,
             blue_flame: true,
+            cookie: 0,
             mtu: None,
             access: Access::ALL,
             queue_key,
@@ -115,7 +129,14 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
             chosen: (false, false),
             management: None,
         };
-        Self { settings, reporting: Reporting::Polled, shared: None, service: PhantomData }
+        Self {
+            settings,
+            reporting: Reporting::Polled,
+            shared: None,
+            sends_on: None,
+            receives_on: None,
+            service: PhantomData,
+        }
     }
 
     /// The same options, whose service only the settings tell.
@@ -124,12 +145,14 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
             settings: self.settings,
             reporting: self.reporting,
             shared: self.shared,
+            sends_on: self.sends_on,
+            receives_on: self.receives_on,
             service: PhantomData,
         }
     }
 
     /// How many small requests can be under way, at least: 64 by default. One with more than two spans
-    /// or 28 inline bytes takes the room of several.
+    /// or 28 inline bytes takes the room of several. Up to 32 of a connection's fit one page.
     pub const fn send_depth(mut self, requests: usize) -> Self {
         self.settings.send_depth = requests;
         self
@@ -150,7 +173,28 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
     /// Takes its receives from `queue`, where they also complete, and has none of its own. Once it is dropped,
     /// it keeps its number and its memory until its last message there has been polled.
     pub const fn shared_receives<H: Hal>(mut self, queue: &'a SharedReceiveQueue<H, S>) -> Self {
-        self.shared = Some((&queue.state, &queue.life));
+        self.shared = Some(&queue.state);
+        self
+    }
+
+    /// Has its requests complete on `queue`, and its receives unless they are shared. It is then not polled or
+    /// armed itself, and has no CQ of its own.
+    pub const fn complete_on<H: Hal>(mut self, queue: &'a SharedCompletionQueue<H>) -> Self {
+        self.sends_on = Some(&queue.poller.0);
+        self
+    }
+
+    /// Has its receives complete on `queue`, whether or not they are shared, and wherever its requests do.
+    pub const fn receives_complete_on<H: Hal>(mut self, queue: &'a SharedCompletionQueue<H>) -> Self {
+        self.receives_on = Some(&queue.poller.0);
+        self
+    }
+
+    /// A number of your own, such as the connection's place in a table, for each of its completions to carry. The
+    /// default is 0.
+    #[doc(alias = "qp_context")]
+    pub const fn cookie(mut self, cookie: u64) -> Self {
+        self.settings.cookie = cookie;
         self
     }
 
@@ -181,9 +225,14 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
         (shape.depth, shape.spans) = (at_most(shape.depth, DEEPEST), at_most(shape.spans, 32));
         let receives = if self.shared.is_some() { Members::MEMORY } else { shape.memory() };
         let rings = Sends::memory(blocks, S::IS_RELIABLE).plus(receives);
+        let sent = match self.sends_on {
+            Some(_) => Member::MEMORY,
+            None => Completions::memory((blocks + shape.depth).next_power_of_two()),
+        };
+        let received = self.shared.is_some() || self.receives_on.is_some();
         rings
             .plus(CommandQueue::memory_for_input(CreateQueuePair::SIZE + rings.coherent / 512))
-            .plus(Completions::memory((blocks + shape.depth).next_power_of_two()))
+            .plus(if received { sent.plus(Member::MEMORY) } else { sent })
             .plus(MemoryNeeds::private(Lease::<Pair>::BYTES, 1))
             .plus(Life::MEMORY)
             .plus(MemoryNeeds::objects(5))

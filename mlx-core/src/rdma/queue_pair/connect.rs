@@ -1,7 +1,9 @@
 //! Moving a queue pair between its states.
 
+use core::pin::pin;
+use core::task::Poll;
+
 use mlx_regs::address::AddressPath;
-use mlx_regs::doorbell::record;
 use mlx_regs::queue_pair::{
     AtomicMode, InitToReceiving, OptionalFields, PathMtu, QueuePairContext, ReceivingToSending, ResetToInit,
     Service as Code, ToReset,
@@ -10,13 +12,13 @@ use mlx_regs::queue_pair::{
 use super::create::check_mtu;
 use super::members::{self, Members};
 use super::untyped::{Pair, Receiving, UntypedQueuePair};
-use crate::Error;
 use crate::device::{Control, Kind, Recovery, field};
 use crate::hal::Hal;
 use crate::rdma::address::PORT;
 use crate::rdma::address::path::Patience;
 use crate::rdma::memory::domain::check_current;
-use crate::rdma::{Access, Completion, Endpoint, Failure, Path, RdmaError};
+use crate::rdma::{Access, Completion, CompletionSyndrome, Endpoint, Path};
+use crate::{Error, Operation, QueueError};
 
 /// A queue pair's being out of reset. Linux resets each before it destroys it.
 pub(super) static STARTED: Kind =
@@ -42,13 +44,7 @@ impl<H: Hal> UntypedQueuePair<H> {
         let (number, pair) = (self.pair.sends.number, &mut *self.pair);
         let connection = path.map(|path| pair.connection(&path)).transpose()?;
         pair.check_changeable(control)?;
-        // What is left from before a reset would pass for the new peer's.
-        if pair.stale
-            && (members::has_unread(control, number) || !pair.completions.discard_after_reset(&*self.hal))
-        {
-            return Err(RdmaError::CompletionsPending.into());
-        }
-        pair.stale = false;
+        pair.check_fresh(&*self.hal, &control.platform).await?;
         Members::of(control)?.note_receiving(number);
         control.run(&pair.start_receiving(control, connection.as_ref())).await?;
         control.run(&pair.start_sending(control, connection.as_ref())).await?;
@@ -64,45 +60,27 @@ impl<H: Hal> UntypedQueuePair<H> {
         self.life.note_reset();
         let pair = &mut *self.pair;
         pair.check_changeable(control)?;
-        pair.sends.fail(Failure::flushed(false), pair.sends.head as u16);
+        let (syndrome, request) = (CompletionSyndrome::FLUSHED, pair.sends.head() as u16);
+        pair.sends.stop(QueueError::Failed { syndrome, vendor_syndrome: 0, request });
         members::drain(control, pair.sends.number).await?;
         control.run(ToReset::default().set_qpn(pair.sends.number)).await?;
         // SAFETY: the card has just confirmed the reset.
-        unsafe { pair.restart(&*self.hal, returned) };
+        unsafe { pair.restart(&*self.hal, &control.platform, returned) }.await?;
         control.run(&pair.leave_reset(control)).await
     }
 
     pub(crate) fn salvage(&mut self, returned: &mut dyn FnMut(Completion)) -> bool {
-        let forgotten = self.pair.domain.is_forgotten();
-        if forgotten {
-            // SAFETY: the function has been reset.
-            unsafe { self.pair.restart(&*self.hal, returned) };
+        if !self.pair.domain.is_forgotten() {
+            return false;
         }
-        forgotten
+        let platform = self.hal.erased();
+        // SAFETY: the function has been reset.
+        let restart = unsafe { self.pair.restart(&*self.hal, &platform, returned) };
+        pin!(restart).step() == Poll::Ready(Ok(()))
     }
 }
 
 impl Pair {
-    /// # Safety
-    ///
-    /// The queue pair or its function has been reset, so that the card has forgotten its rings.
-    unsafe fn restart(&mut self, hal: &impl Hal, report: &mut dyn FnMut(Completion)) {
-        while let Ok(Some(completion)) = self.poll_any(hal) {
-            report(completion);
-        }
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.sends.restart(hal, report);
-            if let Receiving::Own(receives) = &mut self.receives {
-                receives.restart(hal, report);
-            }
-        }
-        self.sends.ring.record::<{ record::SEND_POSTED }>().release(0);
-        self.sends.ring.record::<{ record::RECEIVE_POSTED }>().release(0);
-        self.completions.mark_reset();
-        self.stale = true;
-    }
-
     fn connection(&self, path: &Path) -> Result<Connection, Error> {
         let peer = path.peer;
         let largest = LARGEST_SEQUENCE_NUMBER as usize;

@@ -8,8 +8,8 @@ use mlx_regs::work_request::{MAX_SEGMENTS, SEGMENT_SIZE};
 use super::config::DEEPEST;
 use super::connect::STARTED;
 use super::life::Life;
-use super::members::{Backlog, Members};
 use super::receive::Receives;
+use super::reporting::{Own, Unseated};
 use super::send::Sends;
 use super::shared_receive::check_receive_spans;
 use super::untyped::{BLUE_FLAME_BYTES, Pair, Receiving, UntypedQueuePair};
@@ -17,9 +17,10 @@ use crate::command::Request;
 use crate::device::{Control, Creating, Kind, Mishap, Owner, Recovery};
 use crate::dma::Lease;
 use crate::hal::Hal;
-use crate::queue::{DoorbellPage, Reporter};
+use crate::queue::{DoorbellPage, Reporter, Reporting};
+use crate::rdma::memory::domain::check_current;
 use crate::rdma::{Domain, Endpoint, LocalAddress, QueuePairConfig, RdmaError};
-use crate::{Device, Error, Event};
+use crate::{Device, Error, Event, QueueId};
 
 static QUEUE_PAIR: Kind =
     Kind::new(|control, it| control.run(DestroyQueuePair::default().set_qpn(it.number)), Recovery::Lost)
@@ -42,22 +43,24 @@ impl<H: Hal> UntypedQueuePair<H> {
         config: QueuePairConfig<'_, ()>,
     ) -> Result<Self, Error> {
         let (hal, control) = (device.hal.clone(), device.control().await);
-        let (mut lease, life) = (prepare(control, domain, address, &config)?, Life::new(&control.platform)?);
+        let (mut lease, unseated) = prepare(control, domain, address, &config)?;
+        let life = Life::new(&control.platform)?;
         let (claim, pair) = lease.claim_and_state();
         let owner = Owner::until_reset(claim);
-        control.start_completions(owner, &mut pair.completions).await?;
-        pair.doorbells = pair.completions.doorbells;
+        if let Some(Own { completions, .. }) = &mut pair.own {
+            control.start_completions(owner, completions).await?;
+            (pair.doorbells, pair.send_completions) = (completions.doorbells, completions.id());
+        } else {
+            pair.doorbells = control.doorbells_for(owner).await?;
+        }
+        pair.receive_completions = config.receives_on().map_or(pair.send_completions, |on| on.id);
         try_blue_flame(control, owner, pair).await?;
         let number = create_pair(control, owner, pair).await?.number;
         (pair.sends.number, pair.endpoint.queue_pair) = (number, number);
         control.create(&STARTED, owner, &pair.leave_reset(control)).await?;
-        if let Some((shared, queue)) = config.shared {
-            // SAFETY: the member keeps the queue pair, which keeps the ring, and it only reads the alias.
-            let completions = unsafe { shared.completions.ring().alias() };
-            let backlog = Backlog { queue: queue.watch(), completions };
-            Members::of(control)?.add(number, life.watch(), backlog, lease.another_use())?;
-        }
-        Ok(Self { pair: lease, life, hal })
+        let mut created = Self { pair: lease, life, hal };
+        created.join(control, &config, unseated).await?;
+        Ok(created)
     }
 }
 
@@ -77,7 +80,7 @@ fn prepare(
     domain: &Domain,
     address: &LocalAddress,
     config: &QueuePairConfig<'_, ()>,
-) -> Result<Lease<Pair>, Error> {
+) -> Result<(Lease<Pair>, Unseated), Error> {
     let (general, settings) = (&control.info.general, config.settings);
     let is_reliable = settings.service == Code::RELIABLE;
     match settings.service {
@@ -107,41 +110,57 @@ fn prepare(
     endpoint.reads = if is_reliable { 1 << general.log_max_ra_res_qp().min(7) } else { 0 };
 
     let blocks = settings.blocks();
-    let (receives, receive_depth) = match config.shared.map(|(shared, _)| shared) {
+    let (receives, mut received) = match config.shared {
         Some(shared) if !shared.domain.is(&domain) => return Err(RdmaError::WrongDomain.into()),
         Some(shared) => {
-            let completions = shared.completions.id().completion_queue();
-            (Receiving::Shared { number: shared.number, completions, _keeps_alive: shared.another_use() }, 0)
+            (Receiving::Shared { number: shared.number, _keeps_alive: shared.another_use() }, None)
         }
         None => {
             let shape = settings.receives();
             Error::check_range("a queue pair's receive depth", shape.depth, 1, deepest)?;
             check_receive_spans(control, shape)?;
-            (
-                Receiving::Own(Receives::new(control, shape, domain.facts.buffer_key, source.roce)?),
-                shape.depth,
-            )
+            let (receives, received) = Receives::new(control, shape, domain.facts.buffer_key, source.roce)?;
+            (Receiving::Own(receives), Some(received))
         }
     };
-    // A failed queue pair completes every request.
-    let entries = (blocks + receive_depth).next_power_of_two();
+    let (sends, sent) = Sends::new(
+        &control.platform,
+        domain.facts,
+        blocks,
+        most_send_segments(control),
+        is_reliable,
+        source.mtu,
+    )?;
+    let shared_completions = [config.sends_on, config.receives_on()];
+    for on in shared_completions.into_iter().flatten() {
+        check_current(control, &on.hub.function)?;
+    }
+    let (own, sent) = match (config.sends_on, config.reporting) {
+        (Some(_), Reporting::Polled) => (None, Some(sent)),
+        (Some(_), _) => {
+            return Err(Error::Invalid {
+                reason: "a queue pair that completes on a shared CQ cannot `notify` or `share`",
+            });
+        }
+        (None, reporting) => {
+            let received = received.take_if(|_| config.receives_on().is_none());
+            // A failed queue pair completes every request.
+            let entries =
+                (blocks + received.as_ref().map_or(0, |_| settings.receive_depth)).next_power_of_two();
+            let completions =
+                Reporter::from(reporting).completions(&control.platform, &control.function, entries)?;
+            (Some(Own { completions, sent, received, stale: false }), None)
+        }
+    };
     let pair = Pair {
-        sends: Sends::new(
-            &control.platform,
-            domain.facts,
-            blocks,
-            most_send_segments(control),
-            is_reliable,
-            source.mtu,
-        )?,
+        sends,
         receives,
-        completions: Reporter::from(config.reporting).completions(
-            &control.platform,
-            &control.function,
-            entries,
-        )?,
+        own,
+        seats: [None, None],
+        _shared_completions: shared_completions.map(|on| Some(on?.keeps_alive.clone())),
+        send_completions: config.sends_on.map_or(QueueId(0), |on| on.id),
+        receive_completions: QueueId(0),
         doorbells: DoorbellPage::default(),
-        stale: false,
         blue_flame: None,
         domain,
         source,
@@ -149,7 +168,7 @@ fn prepare(
         endpoint,
         _address: address,
     };
-    Lease::new(&control.platform, pair)
+    Ok((Lease::new(&control.platform, pair)?, (sent, received)))
 }
 
 /// The pieces of two requests must not mix in the register, so it takes a page of its own. When
@@ -175,7 +194,8 @@ fn create_pair<'a>(control: &'a mut Control, owner: Owner<'_>, pair: &Pair) -> C
     let context = command.qpc_mut();
     *context = pair.context();
     context.set_uar_page(pair.doorbells.number()).set_dbr_addr(pair.sends.ring.record_address());
-    context.set_log_sq_size(pair.sends.blocks().ilog2() as u8).set_user_index(pair.completions.user_index());
+    context.set_log_sq_size(pair.sends.blocks().ilog2() as u8);
+    context.set_user_index(pair.own.as_ref().map_or(0, |own| own.completions.user_index()));
     // As in Linux: format 1 is the card's default clock, and 0 the free-running one.
     context.set_fre(pair.settings.service == Code::RELIABLE).set_ts_format(pair.source.has_real_time.into());
     let receive_pages = match &pair.receives {
@@ -198,9 +218,8 @@ fn create_pair<'a>(control: &'a mut Control, owner: Owner<'_>, pair: &Pair) -> C
 impl Pair {
     /// The fields that creation and every change of state carry.
     pub(crate) fn context(&self) -> QueuePairContext {
-        let sent = self.completions.id().completion_queue();
-        let received =
-            if let Receiving::Shared { completions, .. } = self.receives { completions } else { sent };
+        let [sent, received] =
+            [self.send_completions, self.receive_completions].map(QueueId::completion_queue);
         let mut context = QueuePairContext::ZERO;
         context.set_st(self.settings.management.unwrap_or(self.settings.service));
         context.set_pm_state(MigrationState::MIGRATED).set_pd(self.domain.facts.number);

@@ -9,17 +9,18 @@
 use core::future::poll_fn;
 use core::task::Poll;
 
-use mlx_regs::completion::CompletionEntry;
-use mlx_regs::doorbell::{INDEX_MASK, record};
 use mlx_regs::event::{EventEntry, EventType, WorkQueueEvent};
 use mlx_regs::queue_pair::ToError;
 
-use super::life::Watch;
+use super::hub::Hub;
+use super::life::{Departures, Life, Watch};
+use super::numbered::Numbered;
 use crate::command::Deadline;
 use crate::device::{Control, Done};
-use crate::dma::{Platform, PrivateVec, Ring, Use};
+use crate::dma::inbox::{Inbox, Mail};
+use crate::dma::{Platform, Shared, Use};
 use crate::operation::poll_again;
-use crate::queue::{Condition, NUMBER_MASK, Stamp};
+use crate::queue::{Condition, NUMBER_MASK};
 use crate::rdma::books::Rdma;
 use crate::{Error, MemoryNeeds};
 
@@ -32,102 +33,72 @@ enum Stage {
     Drained,
     Receiving,
     Draining(Deadline),
-    /// It has been dropped, and its last message is before this place in the queue's completions.
-    Unread(u32),
 }
 
-pub(crate) struct Member {
-    number: u32,
+struct Member {
     stage: Stage,
     handle: Watch,
-    backlog: Backlog,
-    /// Keeps the queue pair in the card, and the shared queue's ring allocated.
+    /// Where its messages complete.
+    hub: Shared<Hub>,
+    /// Keeps the queue pair in the card.
     _keeps_alive: Use,
-}
-
-/// The completions of a shared queue that its owner has yet to poll.
-pub(crate) struct Backlog {
-    pub(crate) queue: Watch,
-    /// An alias, which is only read, and only by single words.
-    pub(crate) completions: Ring,
-}
-
-// SAFETY: only the ring is not `Sync`, and it is read as the card reads it.
-unsafe impl Sync for Backlog {}
-
-impl Backlog {
-    fn entries(&self) -> u32 {
-        self.completions.run::<CompletionEntry>(0).len() as u32
-    }
-
-    fn polled(&self) -> u32 {
-        self.completions.record::<{ record::COMPLETIONS_CONSUMED }>().acquire()
-    }
-
-    /// The place after a queue pair's last completion. The owner polls meanwhile, and the card then fills
-    /// those places again, so one that does not look written is not the end.
-    fn end_of(&self, queue_pair: u32, platform: &Platform) -> u32 {
-        const NUMBER_OFFSET: usize = 0x38;
-        let (start, entries) = (self.polled(), self.entries());
-        let is_its = |&at: &u32| {
-            let entry = self.completions.slot::<CompletionEntry>(at);
-            Stamp(entry.acquire()).fields().owner() == (at & entries != 0) && {
-                platform.read_barrier();
-                entry.word::<NUMBER_OFFSET>() & NUMBER_MASK == queue_pair
-            }
-        };
-        (0..entries)
-            .map(|ahead| start.wrapping_add(ahead))
-            .rfind(is_its)
-            .map_or(start, |at| at.wrapping_add(1))
-    }
-
-    fn has_any_before(&self, end: u32) -> bool {
-        !self.queue.is_dropped()
-            && (1..=self.entries()).contains(&(end.wrapping_sub(self.polled()) & INDEX_MASK))
-    }
 }
 
 /// The device's queue pairs that take shared receives.
 pub(crate) struct Members {
-    list: PrivateVec<Member>,
-    /// The one that the last command fails, if upkeep posted that.
-    failing: Option<u32>,
+    table: Numbered<Member>,
+    departures: Option<Departures>,
+    /// The one that upkeep is letting go of, and whether the last command fails it.
+    leaving: Option<(u32, bool)>,
+    /// How far a pass over the table has come, after word of a departure was missed.
+    pass: Option<usize>,
     /// The platform's count of ended leases when none was last found to be leaving.
     searched_at: Option<usize>,
 }
 
-impl Members {
-    /// One's share of the list, which grows by half, and has both copies while it does.
-    pub(crate) const MEMORY: MemoryNeeds = MemoryNeeds::private(3 * size_of::<Member>(), 1);
+impl Departures {
+    pub(crate) fn of(control: &mut Control) -> Result<Self, Error> {
+        let (platform, members) = (control.platform.clone(), Members::of(control)?);
+        let new = || Shared::new(&platform, Inbox::new()).map(Self);
+        let departures = members.departures.take().map_or_else(new, Ok)?;
+        Ok(members.departures.insert(departures).clone())
+    }
+}
 
-    pub(crate) fn new(platform: &Platform) -> Self {
-        Self { list: PrivateVec::new(platform), failing: None, searched_at: None }
+impl Members {
+    /// One's share.
+    pub(crate) const MEMORY: MemoryNeeds = Numbered::<Member>::MEMORY.plus(Inbox::<u32>::memory(1));
+
+    pub(crate) const fn new() -> Self {
+        Self { table: Numbered::new(), departures: None, leaving: None, pass: None, searched_at: None }
     }
 
     pub(crate) fn of(control: &mut Control) -> Result<&mut Self, Error> {
         control.books::<Rdma>().map(|books| &mut books.members)
     }
 
-    pub(crate) fn clear(&mut self) {
-        self.failing = None;
-        self.list.retain(|_| false);
-    }
-
     pub(crate) fn add(
-        &mut self,
+        control: &mut Control,
         number: u32,
-        handle: Watch,
-        backlog: Backlog,
+        life: &mut Life,
+        hub: Shared<Hub>,
         pair: Use,
     ) -> Result<(), Error> {
-        self.list.reserve(1, self.list.len() / 2)?;
-        self.list.push(Member { number, stage: Stage::Drained, handle, backlog, _keeps_alive: pair });
+        let (platform, departures) = (control.platform.clone(), Departures::of(control)?);
+        let (members, handle) = (Self::of(control)?, life.watch());
+        members.table.insert(
+            &platform,
+            number,
+            Member { stage: Stage::Drained, handle, hub, _keeps_alive: pair },
+        )?;
+        members.pass = members.pass.and(Some(0));
+        departures.0.make_room(&platform, members.table.len());
+        life.tells = Some((departures, number));
         Ok(())
     }
 
     fn stage(&mut self, number: u32) -> Option<&mut Stage> {
-        self.list.iter_mut().find(|member| member.number == number).map(|member| &mut member.stage)
+        self.table.get(number).map(|member| &mut member.stage)
     }
 
     fn set_stage(&mut self, number: u32, new: Stage) {
@@ -148,6 +119,27 @@ impl Members {
             *stage = Stage::Drained;
         }
     }
+
+    /// The next one that may have been dropped.
+    fn next_suspect(&mut self) -> Option<u32> {
+        if self.pass.is_none() {
+            match self.departures.as_ref()?.0.take() {
+                Mail::None => return None,
+                Mail::Note(number) => return Some(number),
+                Mail::Missed => self.pass = Some(0),
+            }
+        }
+        while let Some(place) = self.pass {
+            let found = self.table.at(place);
+            self.pass = found.is_some().then_some(place + 1);
+            if let Some(Some((number, member))) = found
+                && member.handle.is_dropped()
+            {
+                return Some(number);
+            }
+        }
+        None
+    }
 }
 
 impl Stage {
@@ -164,14 +156,6 @@ fn fail(control: &mut Control, number: u32) -> Result<Done<'_>, Error> {
     let deadline = Deadline::after(&control.platform, DRAIN_TIMEOUT_MS);
     Members::of(control)?.set_stage(number, Stage::Draining(deadline));
     Ok(control.run(ToError::default().set_qpn(number)))
-}
-
-/// Whether a queue pair takes shared receives, and has messages there that are yet to be polled.
-pub(super) fn has_unread(control: &Control, number: u32) -> bool {
-    let member = control
-        .read_books::<Rdma>()
-        .and_then(|books| books.members.list.iter().find(|it| it.number == number));
-    member.is_some_and(|it| it.backlog.has_any_before(it.backlog.end_of(number, &control.platform)))
 }
 
 /// Waits until a queue pair has no shared receive, if it takes those.
@@ -192,7 +176,7 @@ pub(super) async fn drain(control: &mut Control, number: u32) -> Result<(), Erro
     .await
 }
 
-/// Upkeep: lets go of the members that were dropped, as far as it can.
+/// Upkeep: lets go of the members that were dropped, one at a time, as far as it can.
 pub(crate) fn let_go(control: &mut Control) -> Poll<()> {
     let ended = control.platform.ended_leases();
     // A teardown destroys the shared queues too.
@@ -203,28 +187,35 @@ pub(crate) fn let_go(control: &mut Control) -> Poll<()> {
     }
     let (platform, last) = (control.platform.clone(), control.last_failure());
     let Ok(members) = Members::of(control) else { return Poll::Ready(()) };
-    if let (Some(number), Some(error)) = (members.failing.take(), last) {
-        members.set_stage(number, Stage::Drained);
-        control.upkeep_failed(&error);
-        return Poll::Pending;
-    }
-    let (mut receiving, mut draining, mut leaving) = (None, false, false);
-    for member in members.list.iter_mut().filter(|member| member.handle.is_dropped()) {
-        (draining, leaving) = (draining | member.stage.is_draining(&platform), true);
-        match member.stage {
-            Stage::Receiving => receiving = Some(member.number),
-            Stage::Drained => member.stage = Stage::Unread(member.backlog.end_of(member.number, &platform)),
-            Stage::Draining(_) | Stage::Unread(_) => {}
+    while let Some((number, was_failed)) =
+        members.leaving.take().or_else(|| Some((members.next_suspect()?, false)))
+    {
+        let Some(member) = members.table.get(number).filter(|it| it.handle.is_dropped()) else { continue };
+        members.leaving = Some((number, false));
+        if let (true, Some(error)) = (was_failed, last) {
+            member.stage = Stage::Drained;
+            control.upkeep_failed(&error);
+            return Poll::Pending;
+        }
+        if let Stage::Receiving = member.stage {
+            members.leaving = Some((number, true));
+            let _under_way = fail(control, number);
+            return Poll::Pending;
+        }
+        if member.stage.is_draining(&platform) {
+            return Poll::Pending;
+        }
+        // A poll that has been interrupted must not hold the device up.
+        let Some(lingers) = member.hub.lock_briefly().map(|mut hub| hub.lingers(&platform, number)) else {
+            return Poll::Ready(());
+        };
+        members.leaving = None;
+        if !lingers {
+            // Another may move up into its place.
+            members.pass = members.pass.map(|next| next.saturating_sub(1));
+            members.table.remove(number);
         }
     }
-    members.list.retain(|member| !member.is_done());
-    (members.failing, members.searched_at) = (receiving, (!leaving).then_some(ended));
-    let under_way = receiving.map(|number| fail(control, number));
-    if draining || under_way.is_some() { Poll::Pending } else { Poll::Ready(()) }
-}
-
-impl Member {
-    fn is_done(&self) -> bool {
-        matches!(self.stage, Stage::Unread(end) if !self.backlog.has_any_before(end))
-    }
+    members.searched_at = Some(ended);
+    Poll::Ready(())
 }

@@ -4,16 +4,25 @@ pub(super) mod completion;
 pub(super) mod config;
 pub(super) mod connect;
 pub(super) mod create;
+mod hub;
 pub(super) mod life;
 pub(super) mod members;
 pub(super) mod migration;
 mod multicast;
+mod numbered;
 mod receive;
+mod received;
+mod reporting;
 pub(super) mod request;
-mod send;
+mod room;
+pub(super) mod send;
+mod sent;
 pub(super) mod service;
+pub(super) mod shared_completion;
 pub(super) mod shared_receive;
+pub(super) mod ticket;
 pub(super) mod untyped;
+mod writer;
 
 use core::fmt;
 use core::marker::PhantomData;
@@ -24,7 +33,8 @@ use super::{
     QueuePairConfig, RdmaError, Ready, Refused, Request, Service, Sink,
 };
 use crate::hal::Hal;
-use crate::{Device, Error, QueueError, QueueId};
+use crate::interrupt::Interrupt;
+use crate::{Device, Error, EventQueue, QueueError, QueueId};
 
 /// A send queue and a receive queue, of service `S` and in state `T`, with their completions.
 ///
@@ -133,10 +143,11 @@ impl<H: Hal, S, T> QueuePair<H, S, T> {
 
     /// Its name in an [`EventQueue`](crate::EventQueue) or a [`CompletionQueue`](crate::CompletionQueue).
     pub fn id(&self) -> QueueId {
-        self.untyped.pair.completions.id()
+        self.untyped.pair.send_completions
     }
 
     /// Offers `sink` for the next message. Post some before connecting, so that none comes too early.
+    #[inline(always)]
     pub fn receive<'a>(
         &mut self,
         id: u64,
@@ -188,12 +199,32 @@ impl<H: Hal, S> QueuePair<H, S, Ready> {
     /// Asks for one event at the next completion. Returns `true` if one is waiting already. See
     /// [`EventQueue`](crate::EventQueue).
     pub fn arm(&mut self) -> Result<bool, QueueError> {
-        self.untyped.arm()
+        self.untyped.arm(false)
+    }
+
+    /// The same, but only a [solicited](Request::solicited) message or a failure raises the event.
+    pub fn arm_solicited(&mut self) -> Result<bool, QueueError> {
+        self.untyped.arm(true)
+    }
+
+    /// As [`poll`](Self::poll), but sleeps until there is one. It must [notify](QueuePairConfig::notify) `events`,
+    /// whose vector wakes `interrupt`. Dropping the future loses nothing.
+    pub async fn next(
+        &mut self,
+        events: &mut EventQueue,
+        interrupt: &Interrupt,
+    ) -> Result<Completion, QueueError> {
+        loop {
+            if let Some(completion) = self.poll()? {
+                return Ok(completion);
+            }
+            events.sleep(interrupt, || self.arm()).await?;
+        }
     }
 }
 
 /// Requests that the card is told of together, when this is dropped.
-pub struct Batch<'a, H: Hal, S>(UntypedBatch<'a, H>, PhantomData<S>);
+pub struct Batch<'a, H: Hal, S>(pub(super) UntypedBatch<'a, H>, PhantomData<S>);
 
 impl<H: Hal, S> Batch<'_, H, S> {
     /// Adds a request. If it is refused, the earlier ones still go.

@@ -16,6 +16,16 @@ pub(crate) enum Data<'a> {
 
 impl Data<'_> {
     #[inline(always)]
+    pub(crate) fn len(&self) -> u64 {
+        match self {
+            Self::Inline(bytes) => bytes.len() as u64,
+            Self::Span(span) => span.length.into(),
+            Self::List(spans) => spans.iter().map(|span| u64::from(span.length)).sum(),
+            Self::Buffer(buffer) => buffer.len() as u64,
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
         if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
     }

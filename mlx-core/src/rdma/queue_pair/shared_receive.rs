@@ -5,40 +5,48 @@ use core::marker::PhantomData;
 
 use mlx_regs::doorbell::record;
 use mlx_regs::receive_pool::{CreateReceivePool, DestroyReceivePool, ReceivePoolState};
+use mlx_regs::shared_receive::ModifyReceivePool;
 use mlx_regs::work_queue::WorkQueueType;
 use mlx_regs::work_request::SEGMENT_SIZE;
 
 use super::config::{DEEPEST, at_most};
-use super::life::Life;
+use super::hub::{Hub, HubHandle, Poller, SharedReceived};
 use super::receive::{Receives, Shape};
-use crate::device::{Control, Creating, Kind, Mishap, Owner, Recovery};
-use crate::dma::{Lease, Platform};
+use super::received::Received;
+use crate::device::{Control, Creating, Kind, Mishap, Recovery};
+use crate::dma::try_lock::TryLock;
+use crate::dma::{Lease, Platform, Shared};
 use crate::hal::Hal;
-use crate::queue::{Completions, Reporter, Reporting};
-use crate::rdma::memory::domain::InDomain;
-use crate::rdma::{Buffer, Completion, Domain, RdmaError, Refused, Service, Sink};
+use crate::interrupt::Interrupt;
+use crate::queue::Reporting;
+use crate::rdma::memory::domain::{InDomain, check_current};
+use crate::rdma::{Buffer, Completion, Domain, RdmaError, Refused, Service, SharedCompletionQueue, Sink};
 use crate::{Device, Error, Event, EventQueue, MemoryNeeds, QueueError, QueueId};
 
 static SHARED_RECEIVES: Kind =
     Kind::new(|control, it| control.run(DestroyReceivePool::default().set_rmpn(it.number)), Recovery::Lost)
-        .failing(|it, mishap| {
-            (mishap == Mishap::ReceivePool(it.number))
-                .then_some(Event::SharedReceiveQueueFailed { number: it.number })
+        .failing(|it, mishap| match mishap {
+            Mishap::ReceivePool(number) if number == it.number => {
+                Some(Event::SharedReceiveQueueFailed { number })
+            }
+            Mishap::FewReceives(number) if number == it.number => Some(Event::SharedReceivesLow { number }),
+            _ => None,
         });
 
 /// The size of a [`SharedReceiveQueue`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[must_use]
 pub struct SharedReceiveConfig<'a> {
     depth: usize,
     spans: usize,
     reporting: Reporting<'a>,
+    completes_on: Option<&'a HubHandle>,
 }
 
 impl<'a> SharedReceiveConfig<'a> {
     /// For up to `depth` receives at once, each into one buffer or span.
     pub const fn new(depth: usize) -> Self {
-        Self { depth, spans: 1, reporting: Reporting::Polled }
+        Self { depth, spans: 1, reporting: Reporting::Polled, completes_on: None }
     }
 
     /// The most spans in one receive.
@@ -53,28 +61,45 @@ impl<'a> SharedReceiveConfig<'a> {
         self
     }
 
+    /// Has its receives complete on `queue`, which is then polled and armed in its place.
+    pub const fn complete_on<H: Hal>(mut self, queue: &'a SharedCompletionQueue<H>) -> Self {
+        self.completes_on = Some(&queue.poller.0);
+        self
+    }
+
     /// The memory that the queue takes, for queue pairs of service `S`.
     pub const fn memory<S: Service>(&self) -> MemoryNeeds {
         let (depth, spans) = (at_most(self.depth, DEEPEST), at_most(self.spans, 32));
         let shape = Shape { depth, spans, datagrams: S::IS_DATAGRAM, linked: true };
-        shape
-            .memory()
+        let private = Lease::<SharedReceives>::BYTES + Shared::<TryLock<Received>>::BYTES;
+        let needs = (shape.memory())
             .plus(MemoryNeeds::mailboxes(shape.memory().coherent / 512))
-            .plus(Completions::memory(shape.entries()))
-            .plus(MemoryNeeds::private(Lease::<SharedReceives>::BYTES, 1))
-            .plus(Life::MEMORY)
-            .plus(MemoryNeeds::objects(3))
+            .plus(MemoryNeeds::private(private, 2))
+            .plus(MemoryNeeds::objects(1));
+        if self.completes_on.is_some() { needs } else { needs.plus(Hub::memory(shape.entries())) }
+    }
+}
+
+impl fmt::Debug for SharedReceiveConfig<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedReceiveConfig")
+            .field("depth", &self.depth)
+            .field("spans", &self.spans)
+            .field("reporting", &self.reporting)
+            .field("completes_on", &self.completes_on.map(|on| on.id))
+            .finish()
     }
 }
 
 /// Receives for any number of queue pairs of service `S`, so that an idle one ties up no memory.
 ///
-/// Their messages complete here, in one place to poll. See
+/// Their messages complete here, or on a [shared CQ](SharedReceiveConfig::complete_on). See
 /// [`QueuePairConfig::shared_receives`](crate::rdma::QueuePairConfig::shared_receives).
 #[doc(alias = "SRQ")]
 pub struct SharedReceiveQueue<H: Hal, S> {
     pub(crate) state: Lease<SharedReceives>,
-    pub(crate) life: Life,
+    /// Its own CQ, if it has one.
+    poller: Option<Poller>,
     hal: Platform<H>,
     service: PhantomData<S>,
 }
@@ -82,15 +107,26 @@ pub struct SharedReceiveQueue<H: Hal, S> {
 pub(crate) struct SharedReceives {
     pub(crate) number: u32,
     pub(crate) domain: InDomain,
-    pub(crate) completions: Completions,
+    pub(super) depth: usize,
+    pub(super) completes_on: HubHandle,
+    /// Its share of that CQ's room for receives.
+    reserved: u32,
     receives: Receives,
+    pub(super) received: SharedReceived,
 }
 
-// SAFETY: only the rings are not `Sync`, and nothing that has a shared reference touches them.
+// SAFETY: only `receives` is not `Sync`, and nothing that has a shared reference touches its ring or records.
 unsafe impl Sync for SharedReceives {}
+
+impl Drop for SharedReceives {
+    fn drop(&mut self) {
+        self.completes_on.hub.give_back(0, self.reserved);
+    }
+}
 
 impl<H: Hal, S> SharedReceiveQueue<H, S> {
     /// Offers `sink` for the next message of any of its queue pairs.
+    #[inline]
     pub fn receive<'a>(
         &mut self,
         id: u64,
@@ -101,44 +137,61 @@ impl<H: Hal, S> SharedReceiveQueue<H, S> {
             return Err(Refused { error: error.into(), returned: sink.0.into_buffer() });
         }
         state.receives.push(&*self.hal, id, sink)?;
-        state.receives.ring.announce::<{ record::RECEIVE_POSTED }>(&*self.hal, state.receives.posted);
+        state.receives.ring.announce::<{ record::RECEIVE_POSTED }>(&*self.hal, state.receives.posted());
         Ok(())
+    }
+
+    fn poller(&self) -> Result<&Poller, QueueError> {
+        self.poller.as_ref().ok_or(QueueError::CompletesElsewhere)
     }
 
     /// The next receive that has completed, if one has.
     pub fn poll(&mut self) -> Result<Option<Completion>, QueueError> {
-        let (state, hal) = (&mut *self.state, &*self.hal);
-        if state.completions.peek().is_none() {
-            return state.domain.function.check_open().map(|()| None);
-        }
-        let completion = state.receives.complete(hal, &state.completions.entry(hal).read())?;
-        state.completions.advance(1);
-        state.completions.publish(hal);
-        Ok(Some(completion))
+        self.poller()?.poll(&*self.hal)
+    }
+
+    /// The same, but sleeps until there is one. The queue must [notify](SharedReceiveConfig::notify) `events`,
+    /// whose vector wakes `interrupt`. Dropping the future loses nothing.
+    pub async fn next(
+        &mut self,
+        events: &mut EventQueue,
+        interrupt: &Interrupt,
+    ) -> Result<Completion, QueueError> {
+        self.poller()?.next(&*self.hal, events, interrupt).await
     }
 
     /// After [`Device::recover`], hands back every receive, as [`QueuePair::salvage`](crate::rdma::QueuePair::salvage) does.
     pub fn salvage(&mut self, mut returned: impl FnMut(Completion)) -> bool {
-        let forgotten = self.state.domain.is_forgotten();
-        if forgotten {
-            while let Ok(Some(completion)) = self.poll() {
-                returned(completion);
-            }
-            // SAFETY: the function has been reset.
-            unsafe { self.state.receives.restart(&*self.hal, &mut returned) };
-        }
-        forgotten
+        let (SharedReceives { domain, completes_on, receives, received, .. }, hal) =
+            (&mut *self.state, &*self.hal);
+        let Some(mut hub) = completes_on.hub.lock_briefly().filter(|_| domain.is_forgotten()) else {
+            return false;
+        };
+        hub.count(received.platform());
+        hub.extract(
+            hal,
+            &|member, entry| member.shared_for(entry).is_some_and(|it| it.is(received)),
+            &mut returned,
+        );
+        let Some(mut received) = received.try_lock() else { return false };
+        // SAFETY: the function has been reset.
+        unsafe { receives.restart(&mut received, hal, &mut returned) };
+        true
     }
 
     /// Asks for one event at the next completion. Returns `true` if one is waiting already. See [`EventQueue`].
     pub fn arm(&mut self) -> Result<bool, QueueError> {
-        self.state.domain.function.check_open()?;
-        self.state.completions.arm(&*self.hal)
+        self.poller()?.arm(&*self.hal, false)
+    }
+
+    /// The same, but only a [solicited](crate::rdma::Request::solicited) message or a failure raises the event.
+    pub fn arm_solicited(&mut self) -> Result<bool, QueueError> {
+        self.poller()?.arm(&*self.hal, true)
     }
 
     /// Its name in an [`EventQueue`].
     pub fn id(&self) -> QueueId {
-        self.state.completions.id()
+        self.state.completes_on.id
     }
 
     /// Its name in the device's [events](crate::Event).
@@ -163,33 +216,67 @@ impl<H: Hal> Device<H> {
         let control = self.control().await;
         let shape =
             Shape { depth: config.depth, spans: config.spans, datagrams: S::IS_DATAGRAM, linked: true };
-        let mut state = prepare_shared_receives(control, domain, shape, config.reporting.into())?;
-        let life = Life::new(&control.platform)?;
-        let (claim, SharedReceives { completions, .. }) = state.claim_and_state();
-        control.start_completions(Owner::until_reset(claim), completions).await?;
+        check_shape(control, shape)?;
+        let domain = domain.enter(control)?;
+        let (completes_on, poller) = match (config.completes_on, config.reporting) {
+            (Some(on), Reporting::Polled) => (on.clone(), None),
+            (Some(_), _) => {
+                return Err(Error::Invalid { reason: "an SRQ that completes on a shared CQ cannot `notify`" });
+            }
+            (None, reporting) => {
+                let poller = Poller::create(control, reporting.into(), shape.entries(), None).await?;
+                (poller.0.clone(), Some(poller))
+            }
+        };
+        let mut state = prepare_shared_receives(control, domain, shape, completes_on)?;
         state.number = create_pool(control, &state).await?.number;
-        Ok(SharedReceiveQueue { state, life, hal: self.hal.clone(), service: PhantomData })
+        Ok(SharedReceiveQueue { state, poller, hal: self.hal.clone(), service: PhantomData })
+    }
+
+    /// Asks for one [`Event::SharedReceivesLow`], when a message leaves fewer than `limit` receives in `queue`.
+    /// With 0, for none.
+    #[doc(alias = "srq_limit")]
+    pub async fn set_receive_limit<S>(
+        &mut self,
+        queue: &SharedReceiveQueue<H, S>,
+        limit: usize,
+    ) -> Result<(), Error> {
+        const LIMIT_FIELD: u64 = 1;
+        let control = self.control().await;
+        check_current(control, &queue.state.domain.function)?;
+        let limit = Error::check_range("the limit of a shared receive queue", limit, 0, queue.state.depth)?;
+        let mut command = ModifyReceivePool::default();
+        command
+            .set_rmpn(queue.number())
+            .set_rmp_state(ReceivePoolState::READY)
+            .bitmask_mut()
+            .set(LIMIT_FIELD);
+        command.ctx_mut().set_state(ReceivePoolState::READY).wq_mut().set_lwm(limit as u16);
+        control.run(&command).await
     }
 }
 
-fn prepare_shared_receives(
-    control: &Control,
-    domain: &Domain,
-    shape: Shape,
-    reporter: Reporter,
-) -> Result<Lease<SharedReceives>, Error> {
+fn check_shape(control: &Control, shape: Shape) -> Result<(), Error> {
     let general = &control.info.general;
     let log_deepest = general.log_max_srq_sz().min(general.log_max_cq_sz()).min(15);
     Error::require(log_deepest != 0, "shared receive queues (log_max_srq_sz)")?;
     Error::check_range("the depth of a shared receive queue", shape.depth, 1, (1 << log_deepest) - 1)?;
-    check_receive_spans(control, shape)?;
-    let domain = domain.enter(control)?;
-    let state = SharedReceives {
-        number: 0,
-        receives: Receives::new(control, shape, domain.facts.buffer_key, control.info.is_ethernet())?,
-        completions: reporter.completions(&control.platform, &control.function, shape.entries())?,
-        domain,
-    };
+    check_receive_spans(control, shape)
+}
+
+fn prepare_shared_receives(
+    control: &Control,
+    domain: InDomain,
+    shape: Shape,
+    completes_on: HubHandle,
+) -> Result<Lease<SharedReceives>, Error> {
+    check_current(control, &completes_on.hub.function)?;
+    let (receives, received) =
+        Receives::new(control, shape, domain.facts.buffer_key, control.info.is_ethernet())?;
+    let received = Shared::new(&control.platform, TryLock::new(received))?;
+    let reserved = completes_on.hub.reserve(shape.depth)?;
+    let state =
+        SharedReceives { number: 0, domain, depth: shape.depth, completes_on, reserved, receives, received };
     Lease::new(&control.platform, state)
 }
 

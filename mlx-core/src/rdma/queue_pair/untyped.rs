@@ -1,23 +1,23 @@
-//! A queue pair's datapath: posting, ringing and polling.
+//! A queue pair's state, and posting to it.
 
-use mlx_regs::completion::CompletionOpcode;
 use mlx_regs::doorbell::{offset, record};
-use mlx_regs::transport::Fence;
 use mlx_regs::work_request::BLOCK_SIZE;
 use zerocopy::IntoBytes;
 
 use super::config::Settings;
+use super::hub::Seat;
 use super::life::Life;
 use super::receive::Receives;
-use super::send::{Block, Cursor, Sends};
-use crate::QueueError;
+use super::reporting::Own;
+use super::send::{Cursor, RawRequest, Sends};
+use super::writer::Block;
 use crate::dma::{Lease, Platform, Use};
 use crate::hal::Hal;
-use crate::queue::{Completions, Condition, DoorbellPage};
+use crate::queue::{Condition, DoorbellPage};
 use crate::rdma::address::Source;
 use crate::rdma::memory::domain::InDomain;
-use crate::rdma::memory::region::Key;
-use crate::rdma::{Buffer, Completion, Endpoint, Failure, Outcome, RdmaError, Refused, Request, Sink};
+use crate::rdma::{Buffer, Endpoint, RdmaError, Refused, Request, Sink};
+use crate::{QueueError, QueueId};
 
 /// One half of a BlueFlame register.
 pub(crate) const BLUE_FLAME_BYTES: usize = 256;
@@ -32,9 +32,13 @@ pub(crate) struct UntypedQueuePair<H: Hal> {
 pub(crate) struct Pair {
     pub(crate) sends: Sends,
     pub(crate) receives: Receiving,
-    pub(crate) completions: Completions,
-    /// Whether completions from before a reset may be left, which would be taken for those of new requests.
-    pub(crate) stale: bool,
+    /// Unless its requests complete on a shared CQ.
+    pub(crate) own: Option<Own>,
+    pub(super) seats: [Option<Seat>; 2],
+    pub(super) _shared_completions: [Option<Use>; 2],
+    /// The CQs of its two rings.
+    pub(crate) send_completions: QueueId,
+    pub(crate) receive_completions: QueueId,
     pub(crate) doorbells: DoorbellPage,
     /// Where in the BlueFlame register the next doorbell goes, if the page is this queue pair's alone.
     pub(crate) blue_flame: Option<usize>,
@@ -47,10 +51,11 @@ pub(crate) struct Pair {
 
 pub(crate) enum Receiving {
     Own(Receives),
-    Shared { number: u32, completions: u32, _keeps_alive: Use },
+    Shared { number: u32, _keeps_alive: Use },
 }
 
 impl<H: Hal> UntypedQueuePair<H> {
+    #[inline(always)]
     pub(crate) fn receive(
         &mut self,
         id: u64,
@@ -60,7 +65,7 @@ impl<H: Hal> UntypedQueuePair<H> {
         let error = match (pair.domain.function.check_open(), &mut pair.receives) {
             (Ok(()), Receiving::Own(receives)) => {
                 receives.push(&*self.hal, id, sink)?;
-                pair.sends.ring.announce::<{ record::RECEIVE_POSTED }>(&*self.hal, receives.posted);
+                pair.sends.ring.announce::<{ record::RECEIVE_POSTED }>(&*self.hal, receives.posted());
                 return Ok(());
             }
             (Ok(()), Receiving::Shared { .. }) => RdmaError::ReceivesAreShared,
@@ -90,54 +95,12 @@ impl<H: Hal> UntypedQueuePair<H> {
         pair.domain.function.check_open()?;
         Ok(UntypedBatch { cursor: pair.sends.cursor(), pair, hal })
     }
-
-    #[inline(always)]
-    pub(crate) fn poll(&mut self) -> Result<Option<Completion>, QueueError> {
-        let (pair, hal) = (&mut *self.pair, &*self.hal);
-        let Some(stamp) = pair.completions.peek() else {
-            return pair.domain.function.check_open().map(|()| None);
-        };
-        if stamp.fields().opcode() == CompletionOpcode::SENT
-            && stamp.fields().format() == 0
-            && let Some(id) = pair.sends.complete_plain(stamp.fields().wqe_counter())
-        {
-            pair.completions.advance(1);
-            pair.completions.publish(hal);
-            return Ok(Some(Completion { id, outcome: Ok(Outcome::Done), buffer: None }));
-        }
-        pair.poll_any(hal)
-    }
-
-    pub(crate) fn arm(&mut self) -> Result<bool, QueueError> {
-        self.pair.domain.function.check_open()?;
-        self.pair.completions.arm(&*self.hal)
-    }
-
-    /// Posts a request that changes `key`, whose number is `number` afterwards.
-    pub(crate) fn change_key(
-        &mut self,
-        id: u64,
-        key: &Lease<Key>,
-        number: u32,
-        fence: Fence,
-        parts: [&[u8]; 3],
-    ) -> Result<(), RdmaError> {
-        let pair = &mut *self.pair;
-        pair.domain.function.check_open()?;
-        if !pair.domain.is(&key.domain) {
-            return Err(RdmaError::WrongDomain);
-        }
-        let mut cursor = pair.sends.cursor();
-        pair.sends.push_key_change(&mut cursor, id, (number, key.another_use()), fence, parts)?;
-        pair.ring(&*self.hal, cursor, true);
-        Ok(())
-    }
 }
 
 /// Requests that the card is told of together, when this is dropped.
 pub(crate) struct UntypedBatch<'a, H: Hal> {
-    pair: &'a mut Pair,
-    hal: &'a H,
+    pub(crate) pair: &'a mut Pair,
+    pub(crate) hal: &'a H,
     cursor: Cursor,
 }
 
@@ -149,12 +112,17 @@ impl<H: Hal> UntypedBatch<'_, H> {
     ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
         self.pair.sends.push(self.hal, &mut self.cursor, request)
     }
+
+    /// Adds a request whose segments after the control segment are `parts`, each of whole segments.
+    pub(crate) fn post_raw(&mut self, request: RawRequest, parts: &[&[u8]]) -> Result<(), RdmaError> {
+        self.pair.sends.push_raw(&mut self.cursor, request, parts)
+    }
 }
 
 impl<H: Hal> Drop for UntypedBatch<'_, H> {
     #[inline(always)]
     fn drop(&mut self) {
-        let start = self.pair.sends.head;
+        let start = self.pair.sends.head();
         if self.cursor.head == start {
             return;
         }
@@ -195,33 +163,5 @@ impl Pair {
                 _ => self.doorbells.ring64::<{ offset::SEND + BLUE_FLAME_BYTES }>(hal, doorbell),
             }
         }
-    }
-
-    /// An entry that cannot be true stays where it is, so the error repeats until the reset.
-    #[inline(never)]
-    pub(crate) fn poll_any(&mut self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
-        // Each turn retires a request, so this ends.
-        while !self.stale && self.completions.peek().is_some() {
-            let entry = self.completions.entry(hal).read();
-            let counter = entry.wqe_counter();
-            let completion = match (entry.opcode(), &mut self.receives) {
-                _ if entry.format() != 0 => {
-                    Err(QueueError::Corrupt { field: "format", value: entry.format().into() })
-                }
-                (CompletionOpcode::SENT, _) => self.sends.complete(hal, counter, None),
-                (CompletionOpcode::SEND_ERROR, _) => {
-                    self.sends.complete(hal, counter, Some(Failure::of(&entry, false)))
-                }
-                (_, Receiving::Own(receives)) => receives.complete(hal, &entry).map(Some),
-                (other, _) => Err(QueueError::Corrupt { field: "opcode", value: other.0.into() }),
-            };
-            let completion = completion.inspect_err(|&error| self.sends.stop(error))?;
-            self.completions.advance(1);
-            self.completions.publish(hal);
-            if completion.is_some() {
-                return Ok(completion);
-            }
-        }
-        Ok(None)
     }
 }

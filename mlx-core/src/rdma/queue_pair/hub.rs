@@ -1,0 +1,459 @@
+//! A CQ that many queue pairs complete on, with the records of each, so that a poll gives whole completions.
+//!
+//! All that a poll touches is behind one lock that nobody waits for. Posting never takes it.
+
+use core::future::poll_fn;
+use core::sync::atomic::{AtomicBool, Ordering};
+use core::task::Poll;
+
+use mlx_regs::completion::CompletionEntry;
+
+use super::completion::essentials;
+use super::life::{Departures, Watch};
+use super::numbered::Numbered;
+use super::received::Received;
+use super::room::Room;
+use super::sent::Sent;
+use crate::command::Deadline;
+use crate::device::{Control, Owner};
+use crate::dma::try_lock::{Guard, TryLock};
+use crate::dma::{Lease, Platform, PrivateBox, Shared, Use};
+use crate::hal::Hal;
+use crate::interrupt::Interrupt;
+use crate::operation::poll_again;
+use crate::queue::{Completions, Function, Reporter};
+use crate::rdma::Completion;
+use crate::{Error, EventQueue, MemoryNeeds, QueueError, QueueId};
+
+pub(crate) type SharedReceived = Shared<TryLock<Received>>;
+
+/// Where a queue pair's messages go.
+pub(crate) enum Intake {
+    Own(Received),
+    Shared(SharedReceived),
+}
+
+/// What of one queue pair completes here.
+pub(crate) struct Member {
+    pub(super) cookie: u64,
+    pub(super) handle: Watch,
+    pub(super) sent: Option<Sent>,
+    pub(super) intake: Option<Intake>,
+    /// Its share of the room for receives.
+    pub(super) reserved: u32,
+    /// Its entries among those that have been counted.
+    unread: u32,
+    /// Whether the device keeps the queue pair until it hears that there are none.
+    lingers: bool,
+}
+
+impl Member {
+    pub(crate) const MEMORY: MemoryNeeds =
+        MemoryNeeds::private(size_of::<Self>(), 1).plus(Numbered::<PrivateBox<Self>>::MEMORY);
+
+    pub(super) fn new(cookie: u64, handle: Watch) -> Self {
+        Self { cookie, handle, sent: None, intake: None, reserved: 0, unread: 0, lingers: false }
+    }
+
+    /// The SRQ that `entry` belongs to, if any.
+    #[inline(always)]
+    pub(super) fn shared_for(&self, entry: &CompletionEntry) -> Option<&SharedReceived> {
+        match &self.intake {
+            Some(Intake::Shared(shared)) if !Sent::is_for(entry) => Some(shared),
+            _ => None,
+        }
+    }
+
+    /// For an entry that is not an SRQ's. Adds the blocks that it frees to `freed`.
+    #[inline(always)]
+    fn complete(
+        &mut self,
+        hal: &impl Hal,
+        entry: &CompletionEntry,
+        freed: &mut u32,
+    ) -> Result<Option<Completion>, QueueError> {
+        let ended = match (&mut self.sent, &mut self.intake) {
+            (Some(sent), _) if Sent::is_for(entry) => {
+                let tail = sent.tail();
+                let ended = sent.complete(hal, entry);
+                *freed += sent.tail().wrapping_sub(tail);
+                ended
+            }
+            (_, Some(Intake::Own(received))) => received.complete(hal, entry).map(Some),
+            _ => Err(QueueError::Corrupt { field: "opcode", value: entry.opcode().0.into() }),
+        };
+        ended.inspect_err(|&error| self.sent.iter().for_each(|sent| sent.stop(error)))
+    }
+}
+
+pub(crate) struct Hub {
+    pub(super) function: Shared<Function>,
+    state: TryLock<State>,
+    /// A member was destroyed while the lock was held.
+    has_leavers: AtomicBool,
+    /// Nobody can poll it any more.
+    closed: AtomicBool,
+    departures: Departures,
+    /// For sends and for receives, unless the program sees to that itself.
+    pub(super) rooms: Option<[Shared<Room>; 2]>,
+}
+
+pub(crate) struct State {
+    pub(super) completions: Completions,
+    members: Numbered<PrivateBox<Member>>,
+    /// How many of the unread entries have been counted for their members.
+    counted: u32,
+}
+
+/// A hub with its lock held.
+pub(crate) struct Locked<'a> {
+    hub: &'a Hub,
+    pub(super) state: Guard<'a, State>,
+}
+
+impl Hub {
+    pub(crate) const fn memory(entries: usize) -> MemoryNeeds {
+        Completions::memory(entries)
+            .plus(MemoryNeeds::private(
+                Shared::<Self>::BYTES + 2 * Shared::<Room>::BYTES + Lease::<Shared<Self>>::BYTES,
+                4,
+            ))
+            .plus(Departures::MEMORY)
+            .plus(MemoryNeeds::objects(2))
+    }
+
+    fn new(
+        control: &mut Control,
+        reporter: Reporter,
+        entries: usize,
+        receives: Option<usize>,
+    ) -> Result<Shared<Self>, Error> {
+        let departures = Departures::of(control)?;
+        let Control { platform, function, .. } = control;
+        let room = |entries: usize| Shared::new(platform, Room::new(entries as u32));
+        let rooms = receives.map(|receives| Ok::<_, Error>([room(entries - receives)?, room(receives)?]));
+        let completions = reporter.completions(platform, function, entries)?;
+        let hub = Self {
+            function: function.clone(),
+            state: TryLock::new(State { completions, members: Numbered::new(), counted: 0 }),
+            has_leavers: AtomicBool::new(false),
+            closed: AtomicBool::new(false),
+            departures,
+            rooms: rooms.transpose()?,
+        };
+        Shared::new(platform, hub)
+    }
+
+    #[inline(always)]
+    fn try_lock(&self) -> Option<Locked<'_>> {
+        let mut locked = Locked { hub: self, state: self.state.try_lock()? };
+        if self.has_leavers.load(Ordering::Relaxed) {
+            locked.see_leavers_off();
+        }
+        Some(locked)
+    }
+
+    /// Outlasts a poll on another thread, unless that thread has been stopped.
+    pub(super) fn lock_briefly(&self) -> Option<Locked<'_>> {
+        (0..1000).find_map(|_| {
+            core::hint::spin_loop();
+            self.try_lock()
+        })
+    }
+
+    pub(super) async fn lock(&self, platform: &Platform) -> Result<Locked<'_>, Error> {
+        const STUCK: Error = Error::Invalid { reason: "a poll of the shared CQ has not ended in 10 seconds" };
+        let mut deadline = None;
+        poll_fn(|context| match self.lock_briefly() {
+            Some(locked) => Poll::Ready(Ok(locked)),
+            None if deadline
+                .get_or_insert_with(|| Deadline::after(platform, 10_000))
+                .has_passed(platform) =>
+            {
+                Poll::Ready(Err(STUCK))
+            }
+            None => poll_again(Poll::Pending, context),
+        })
+        .await
+    }
+
+    /// Takes a share of the room for receives.
+    pub(super) fn reserve(&self, receives: usize) -> Result<u32, Error> {
+        let Some([_, room]) = &self.rooms else { return Ok(0) };
+        room.take(receives as u32).map(|_| receives as u32).map_err(|free| Error::OutOfRange {
+            setting: "the receives on this shared CQ",
+            requested: u64::from(room.whole - free) + receives as u64,
+            minimum: 0,
+            maximum: room.whole.into(),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn give_back(&self, sends: u32, receives: u32) {
+        for (room, entries) in self.rooms.iter().flatten().zip([sends, receives]) {
+            if entries != 0 {
+                room.give_back(entries);
+            }
+        }
+    }
+}
+
+impl Locked<'_> {
+    /// An entry that cannot be true is passed over, so that it stops only the queue pair that it names.
+    #[inline(always)]
+    fn poll(&mut self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
+        for _ in 0..self.state.completions.entries() {
+            let State { completions, members, counted } = &mut *self.state;
+            let Some(stamp) = completions.peek() else { break };
+            let entry = essentials(completions.entry(hal), stamp);
+            let (number, was_counted) = (entry.qpn(), *counted != 0);
+            // More may be posted as soon as a record is free, so the card must have its room first.
+            let mut take_entry = || {
+                *counted -= u32::from(was_counted);
+                completions.advance(1);
+                completions.publish(hal);
+            };
+            let Some(member) = members.get(number) else {
+                take_entry();
+                return Err(QueueError::Corrupt { field: "queue pair", value: number });
+            };
+            let cookie = (!member.handle.is_dropped()).then_some(member.cookie);
+            let ended = if let Some(shared) = member.shared_for(&entry) {
+                // Another CQ is being polled for the same SRQ.
+                let Some(mut received) = shared.try_lock() else { break };
+                take_entry();
+                check_format(&entry).and_then(|()| received.complete(hal, &entry).map(Some))
+            } else {
+                take_entry();
+                let mut freed = 0;
+                let complete = |()| member.complete(hal, &entry, &mut freed);
+                let ended = cookie.map_or(Ok(None), |_| check_format(&entry).and_then(complete));
+                self.hub.give_back(freed, 0);
+                ended
+            };
+            if was_counted {
+                self.note_read(number);
+            }
+            if let Some(completion) = ended? {
+                return Ok(Some(completion.of(number, cookie)));
+            }
+        }
+        self.hub.function.check_open().map(|()| None)
+    }
+
+    #[cold]
+    fn note_read(&mut self, number: u32) {
+        let Some(member) = self.state.members.get(number) else { return };
+        member.unread = member.unread.saturating_sub(1);
+        if member.unread == 0 && core::mem::take(&mut member.lingers) {
+            self.hub.departures.note(number);
+        }
+        if member.unread == 0 && member.handle.is_destroyed() {
+            self.see_off(number);
+        }
+    }
+
+    pub(super) fn member(&mut self, number: u32) -> Option<&mut Member> {
+        self.state.members.get(number).map(|member| &mut **member)
+    }
+
+    /// Counts the entries that have come since this was last done, so that each is looked at only once.
+    pub(super) fn count(&mut self, platform: &Platform) {
+        let State { completions, members, counted } = &mut *self.state;
+        while let Some(entry) = completions.ahead(&**platform, *counted) {
+            members.get(entry.qpn()).into_iter().for_each(|member| member.unread += 1);
+            *counted += 1;
+        }
+    }
+
+    /// How many entries of that queue pair are yet to be polled.
+    pub(super) fn unread(&mut self, platform: &Platform, number: u32) -> u32 {
+        self.count(platform);
+        self.member(number).map_or(0, |member| member.unread)
+    }
+
+    /// Whether a queue pair has entries that are yet to be polled. If so, the device hears when they have been.
+    pub(super) fn lingers(&mut self, platform: &Platform, number: u32) -> bool {
+        let lingers = !self.hub.closed.load(Ordering::Acquire) && self.unread(platform, number) != 0;
+        self.member(number).into_iter().for_each(|member| member.lingers = lingers);
+        lingers
+    }
+
+    /// Completes the counted entries that `chosen` picks out of turn, and closes the gaps, as Linux does in
+    /// `__mlx5_ib_cq_clean`. The card writes no more such entries.
+    pub(super) fn extract(
+        &mut self,
+        hal: &impl Hal,
+        chosen: &dyn Fn(&Member, &CompletionEntry) -> bool,
+        report: &mut dyn FnMut(Completion),
+    ) {
+        let State { completions, members, counted } = &mut *self.state;
+        let mut freed = 0;
+        for entry in (0..*counted).filter_map(|ahead| completions.ahead(hal, ahead)) {
+            let Some(member) = members.get(entry.qpn()).filter(|it| chosen(it, &entry)) else { continue };
+            let cookie = (!member.handle.is_dropped()).then_some(member.cookie);
+            let ended = match member.shared_for(&entry) {
+                _ if check_format(&entry).is_err() => None,
+                Some(shared) => {
+                    shared.try_lock().and_then(|mut received| received.complete(hal, &entry).ok())
+                }
+                None => cookie.and_then(|_| member.complete(hal, &entry, &mut freed).ok()?),
+            };
+            ended.into_iter().for_each(|completion| report(completion.of(entry.qpn(), cookie)));
+        }
+        *counted -= completions.remove(hal, *counted, |entry| {
+            let member = members.get(entry.qpn()).filter(|member| chosen(member, entry));
+            member.map(|member| member.unread = member.unread.saturating_sub(1)).is_some()
+        });
+        self.hub.give_back(freed, 0);
+    }
+
+    /// Adds a new queue pair, which takes the place of a destroyed one that had its number.
+    pub(super) fn add(
+        &mut self,
+        (hal, platform): (&impl Hal, &Platform),
+        number: u32,
+        mut member: Member,
+        receives: usize,
+    ) -> Result<(), Error> {
+        if let Some(old) = self.member(number) {
+            if !old.handle.is_destroyed() {
+                return Err(Error::Implausible {
+                    what: "queue pair number, still in use",
+                    value: number.into(),
+                });
+            }
+            self.count(platform);
+            self.extract(hal, &|_, entry| entry.qpn() == number, &mut drop);
+            self.remove(number);
+        }
+        let reserved = self.hub.reserve(receives)?;
+        member.reserved = reserved;
+        PrivateBox::new(platform, member)
+            .and_then(|member| self.state.members.insert(platform, number, member))
+            .inspect_err(|_| self.hub.give_back(0, reserved))
+    }
+
+    /// Forgets a queue pair that the card has let go of, unless it has entries left. Returns whether it did.
+    fn see_off(&mut self, number: u32) -> bool {
+        let Some(platform) = self.member(number).map(|member| member.handle.platform().clone()) else {
+            return false;
+        };
+        let is_done = self.unread(&platform, number) == 0;
+        if is_done {
+            self.remove(number);
+        }
+        is_done
+    }
+
+    fn remove(&mut self, number: u32) {
+        if let Some(member) = self.state.members.remove(number) {
+            self.hub.give_back(member.sent.as_ref().map_or(0, Sent::room_taken), member.reserved);
+        }
+    }
+
+    #[cold]
+    fn see_leavers_off(&mut self) {
+        self.hub.has_leavers.swap(false, Ordering::Acquire);
+        let mut place = 0;
+        while let Some(found) = self.state.members.at(place) {
+            let number = found.filter(|(_, member)| member.handle.is_destroyed()).map(|(number, _)| number);
+            place += usize::from(!number.is_some_and(|number| self.see_off(number)));
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn check_format(entry: &CompletionEntry) -> Result<(), QueueError> {
+    match entry.format() {
+        0 => Ok(()),
+        format => Err(QueueError::Corrupt { field: "format", value: format.into() }),
+    }
+}
+
+/// Keeps a hub, and its CQ in the card.
+#[derive(Clone)]
+pub(crate) struct HubHandle {
+    pub(super) hub: Shared<Hub>,
+    pub(super) id: QueueId,
+    pub(crate) keeps_alive: Use,
+}
+
+/// The handle by which a hub is polled.
+pub(crate) struct Poller(pub(crate) HubHandle);
+
+impl Poller {
+    /// `entries` is a power of two, of which `receives` are for those, if there is to be a guard.
+    pub(crate) async fn create(
+        control: &mut Control,
+        reporter: Reporter,
+        entries: usize,
+        receives: Option<usize>,
+    ) -> Result<Self, Error> {
+        let hub = Hub::new(control, reporter, entries, receives)?;
+        let lease = Lease::new(&control.platform, hub.clone())?;
+        let completions = &mut lease.lock(&control.platform).await?.state.completions;
+        control.start_completions(Owner::until_reset(lease.claim()), completions).await?;
+        Ok(Self(HubHandle { hub, id: completions.id(), keeps_alive: lease.another_use() }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn poll(&self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
+        self.0.hub.try_lock().map_or(Ok(None), |mut locked| locked.poll(hal))
+    }
+
+    pub(crate) async fn next(
+        &self,
+        hal: &impl Hal,
+        events: &mut EventQueue,
+        interrupt: &Interrupt,
+    ) -> Result<Completion, QueueError> {
+        loop {
+            if let Some(completion) = self.poll(hal)? {
+                return Ok(completion);
+            }
+            events.sleep(interrupt, || self.arm(hal, false)).await?;
+        }
+    }
+
+    pub(crate) fn arm(&self, hal: &impl Hal, solicited_only: bool) -> Result<bool, QueueError> {
+        self.0.hub.function.check_open()?;
+        self.0.hub.try_lock().map_or(Ok(true), |locked| locked.state.completions.arm_for(hal, solicited_only))
+    }
+}
+
+impl Drop for Poller {
+    /// No queue pair need wait for a poll any more.
+    fn drop(&mut self) {
+        self.0.hub.closed.store(true, Ordering::Release);
+        self.0.hub.departures.note_any();
+    }
+}
+
+/// A queue pair's place on a hub. It is dropped only once the card has let go of the queue pair.
+pub(crate) struct Seat {
+    pub(super) hub: Shared<Hub>,
+    number: u32,
+    handle: Watch,
+}
+
+impl Seat {
+    pub(super) fn new(on: &HubHandle, number: u32, handle: Watch) -> Self {
+        Self { hub: on.hub.clone(), number, handle }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.handle.note_destroyed();
+        match self.hub.lock_briefly() {
+            Some(mut locked) => {
+                // The card may have given the number out again, if this is dropped late.
+                if locked.member(self.number).is_some_and(|member| member.handle.is_destroyed()) {
+                    locked.see_off(self.number);
+                }
+            }
+            None => self.hub.has_leavers.store(true, Ordering::Release),
+        }
+    }
+}
