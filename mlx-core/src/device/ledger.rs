@@ -186,6 +186,9 @@ impl Ledger {
         if let Some(entry) = self.get_mut(id) {
             entry.claims = claims;
             entry.tell_claims();
+            if entry.is_abandoned() {
+                self.searched_at = None;
+            }
         }
     }
 
@@ -300,28 +303,36 @@ impl Ledger {
             if self.searched_at == Some(ended_leases) {
                 return None;
             }
-            let suspects = self.suspects(platform, ended_leases);
-            self.doom_among(suspects, &Entry::is_abandoned);
+            #[cfg(feature = "rdma")]
+            if self.doom_next_ended(platform, ended_leases) {
+                continue;
+            }
+            self.searched_at = Some(ended_leases);
+            self.doom(Entry::is_abandoned);
         }
     }
 
-    /// The next entries that may have been abandoned. With RDMA's thousands of handles, those of one lease.
-    fn suspects(&mut self, _platform: &Platform, ended_leases: usize) -> Range<usize> {
-        #[cfg(feature = "rdma")]
-        match _platform.endings().take() {
-            _ if self.searched_at.is_none() => {}
+    /// Dooms the objects of one lease that has ended, if any has, since RDMA's handles are thousands. Returns
+    /// `false` if only a pass can tell.
+    #[cfg(feature = "rdma")]
+    fn doom_next_ended(&mut self, platform: &Platform, ended_leases: usize) -> bool {
+        match platform.endings().take() {
+            _ if self.searched_at.is_none() => return false,
             Mail::Note([oldest, youngest]) => {
                 let start = self.entries.partition_point(|entry| entry.object.id.shortened() < oldest);
-                return start..self.entries.partition_point(|entry| entry.object.id.shortened() <= youngest);
+                let end = self.entries.partition_point(|entry| entry.object.id.shortened() <= youngest);
+                // A lease that reaches further waits for its own note, or its older objects would go first.
+                let is_within = |[first, last]: [usize; 2]| oldest <= first && last <= youngest;
+                let has_ended = |claim: &Claim| claim.is_abandoned() && is_within(claim.objects());
+                self.doom_among(start..end, &|entry| entry.claims.iter().flatten().any(has_ended));
             }
-            Mail::None => {
-                self.searched_at = Some(ended_leases);
-                return 0..0;
+            Mail::None => self.searched_at = Some(ended_leases),
+            Mail::Missed => {
+                platform.endings().make_room(platform, self.entries.len());
+                return false;
             }
-            Mail::Missed => _platform.endings().make_room(_platform, self.entries.len()),
         }
-        self.searched_at = Some(ended_leases);
-        0..self.entries.len()
+        true
     }
 
     /// Notes it beside the object that it befell, and says whether it takes an earlier one's place.

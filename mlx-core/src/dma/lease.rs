@@ -46,6 +46,12 @@ impl Claim {
         youngest.fetch_max(id, SeqCst);
     }
 
+    /// The oldest and the youngest of those.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn objects(&self) -> [usize; 2] {
+        self.0.objects().each_ref().map(|id| id.load(SeqCst))
+    }
+
     /// Keeps the state allocated for ever.
     pub(crate) fn leak(&self) {
         core::mem::forget(self.clone());
@@ -73,7 +79,7 @@ impl Drop for Use {
     fn drop(&mut self) {
         if self.0.0.uses().decrease() {
             #[cfg(feature = "rdma")]
-            self.0.0.platform().endings().leave(self.0.0.objects().each_ref().map(|id| id.load(SeqCst)));
+            self.0.0.platform().endings().leave(self.0.objects());
             self.0.0.platform().note_ended_lease();
         }
     }

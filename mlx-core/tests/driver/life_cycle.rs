@@ -54,7 +54,7 @@ fn stepping_goes_through_the_stages_in_order_without_waiting() {
     };
     stages.dedup();
     assert!(stages.is_sorted(), "{stages:?}");
-    assert_eq!((stages[0], stages[stages.len() - 1], stages.len()), (Stage::Reset, Stage::EnablePort, 35));
+    assert_eq!((stages[0], stages[stages.len() - 1], stages.len()), (Stage::Reset, Stage::EnablePort, 36));
     assert!(matches!(bring_up.step(), Poll::Ready(Err(Error::AlreadyFinished))));
 
     let mut teardown = device.close();

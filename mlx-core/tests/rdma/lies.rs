@@ -1,7 +1,8 @@
 //! Completions that cannot be true. The fuzz target `rdma` tries many more.
 
 use mlx_core::rdma::{
-    Access, AddressConfig, CompletionSyndrome, QueuePair, QueuePairConfig, Reliable, Request, Span,
+    Access, AddressConfig, CompletionSyndrome, QueuePair, QueuePairConfig, Reliable, Request,
+    SharedCompletionConfig, Span,
 };
 use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::{Config, Device, QueueError};
@@ -74,6 +75,42 @@ fn a_false_completion_is_named_and_a_reset_returns_everything() {
         }
     }
     drop((domain, address, memory, region));
+    device.close().on(&card).unwrap();
+    assert_clean(&card);
+}
+
+#[test]
+fn on_a_shared_queue_a_false_completion_stops_only_the_queue_pair_that_it_names() {
+    let card = Card::with_options(Profile::Cx4Lx, small());
+    let (hal, bus) = Interposer::new(&card, |_| {});
+    let mut device = Device::open(hal, Config::new()).on(&card).unwrap();
+    let domain = device.create_domain().on(&card).unwrap();
+    let address = device.create_address(AddressConfig::Roce(ip(1))).on(&card).unwrap();
+    let queue = device.create_shared_completions(SharedCompletionConfig::new(1, 128)).on(&card).unwrap();
+    let [mut wronged, other] = [1, 2].map(|cookie| {
+        let config = QueuePairConfig::reliable().complete_on(&queue).cookie(cookie);
+        let mut idle = device.create_queue_pair(&domain, &address, config).on(&card).unwrap();
+        (0..)
+            .zip(device.create_buffers(2, 8).unwrap())
+            .for_each(|(id, room)| idle.receive(id, room).unwrap());
+        let peer = idle.endpoint();
+        device.connect(idle, peer).on(&card).unwrap()
+    });
+    let mut ring = bus.queue_pair().0.completions;
+    for (number, length) in
+        [(0xff_ffff, 1), (wronged.number(), 9), (wronged.number(), 1), (other.number(), 1)]
+    {
+        ring.push(entry(CompletionOpcode::RECEIVED, 0).set_qpn(number).set_byte_cnt(length));
+    }
+    for named in ["queue pair", "length", "length"] {
+        assert!(matches!(queue.poll(), Err(QueueError::Corrupt { field, .. }) if field == named));
+    }
+    assert_eq!(queue.poll().unwrap().map(|end| (end.cookie, end.id)), Some((Some(2), 0)));
+    assert!(wronged.post(Request::send(b"")).is_err());
+    let mut left = Vec::new();
+    device.reset(wronged, |end| left.push((cause(&end), end.id))).on(&card).unwrap();
+    assert_eq!(left, [0, 1].map(|id| (CompletionSyndrome::FLUSHED, id)));
+    drop((domain, address, queue, other));
     device.close().on(&card).unwrap();
     assert_clean(&card);
 }

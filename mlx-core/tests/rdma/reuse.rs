@@ -2,7 +2,7 @@
 
 use mlx_core::Config;
 use mlx_core::rdma::{
-    Access, CompletionSyndrome, FastRegion, Memory, MemoryRegion, Outcome, QueuePairConfig, Reliable,
+    Access, CompletionSyndrome, FastRegion, Gid, Memory, MemoryRegion, Outcome, QueuePairConfig, Reliable,
     RemoteRegion, Request, SharedReceiveConfig, SharedReceiveQueue,
 };
 use mlx_sim::{ObjectKind, Profile, SimHal};
@@ -200,5 +200,22 @@ fn a_member_is_not_connected_anew_while_its_last_peers_messages_wait() {
         assert_eq!(refused.error, mlx_core::rdma::RdmaError::CompletionsPending.into());
         assert_eq!(rig.until(|| shared.poll()).buffer.as_deref(), Some(&b"old"[..]));
         rig.connect(next, refused.returned);
+    });
+}
+
+#[test]
+fn in_a_long_ledger_each_dropped_handle_still_loses_its_youngest_object_first() {
+    on_roce(|rig| {
+        let (node, group) = (&mut rig.a, Gid::from(std::net::IpAddr::from([239, 1, 1, 1])));
+        let mut others =
+            Vec::from_iter((0..100).map(|_| node.device.create_domain().on(&node.card).unwrap()));
+        for older_first in [false, true] {
+            others.pop();
+            let mut pairs = Vec::from([(); 2].map(|()| node.datagrams(QueuePairConfig::datagram(1))));
+            pairs.iter_mut().for_each(|pair| node.device.join_multicast(pair, group).on(&node.card).unwrap());
+            drop(pairs.remove(usize::from(!older_first)));
+            drop(pairs);
+            assert_eq!(node.queue_pairs(), 0);
+        }
     });
 }

@@ -77,7 +77,7 @@ fn mailbox_signatures_count_once_the_driver_asks_for_them() {
 
 #[test]
 fn capabilities_are_set_whole_within_their_maximum_and_before_the_start() {
-    let bench = &Bench::booted(Profile::Cx4Lx, options());
+    let bench = &Bench::booted(Profile::Cx4Lx, options().roce(false));
     assert_eq!(set_general(bench, |general| _ = general.set_log_max_qp(23)), Status::OK);
     assert_eq!(set_general(bench, |general| _ = general.set_log_max_qp(24)), Status::BAD_PARAMETER);
     assert_eq!(set_general(bench, |general| _ = general.set_uar_4k(true)), Status::BAD_PARAMETER);

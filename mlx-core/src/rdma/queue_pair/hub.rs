@@ -39,8 +39,12 @@ pub(crate) struct Member {
     pub(super) handle: Watch,
     pub(super) sent: Option<Sent>,
     pub(super) intake: Option<Intake>,
+    /// After an entry that cannot be true, its later ones would be matched with the wrong records.
+    pub(super) failure: Option<QueueError>,
     /// Its share of the room for receives.
-    pub(super) reserved: u32,
+    reserved: u32,
+    /// The room that its requests had when it was destroyed.
+    left_behind: u32,
     /// Its entries among those that have been counted.
     unread: u32,
     /// Whether the device keeps the queue pair until it hears that there are none.
@@ -52,7 +56,17 @@ impl Member {
         MemoryNeeds::private(size_of::<Self>(), 1).plus(Numbered::<PrivateBox<Self>>::MEMORY);
 
     pub(super) fn new(cookie: u64, handle: Watch) -> Self {
-        Self { cookie, handle, sent: None, intake: None, reserved: 0, unread: 0, lingers: false }
+        Self {
+            cookie,
+            handle,
+            sent: None,
+            intake: None,
+            failure: None,
+            reserved: 0,
+            left_behind: 0,
+            unread: 0,
+            lingers: false,
+        }
     }
 
     /// The SRQ that `entry` belongs to, if any.
@@ -72,7 +86,8 @@ impl Member {
         entry: &CompletionEntry,
         freed: &mut u32,
     ) -> Result<Option<Completion>, QueueError> {
-        let ended = match (&mut self.sent, &mut self.intake) {
+        self.failure.map_or(Ok(()), Err)?;
+        let ended = check_format(entry).and_then(|()| match (&mut self.sent, &mut self.intake) {
             (Some(sent), _) if Sent::is_for(entry) => {
                 let tail = sent.tail();
                 let ended = sent.complete(hal, entry);
@@ -81,8 +96,11 @@ impl Member {
             }
             (_, Some(Intake::Own(received))) => received.complete(hal, entry).map(Some),
             _ => Err(QueueError::Corrupt { field: "opcode", value: entry.opcode().0.into() }),
-        };
-        ended.inspect_err(|&error| self.sent.iter().for_each(|sent| sent.stop(error)))
+        });
+        ended.inspect_err(|&error| {
+            self.failure = Some(error);
+            self.sent.iter().for_each(|sent| sent.stop(error));
+        })
     }
 }
 
@@ -226,8 +244,7 @@ impl Locked<'_> {
             } else {
                 take_entry();
                 let mut freed = 0;
-                let complete = |()| member.complete(hal, &entry, &mut freed);
-                let ended = cookie.map_or(Ok(None), |_| check_format(&entry).and_then(complete));
+                let ended = cookie.map_or(Ok(None), |_| member.complete(hal, &entry, &mut freed));
                 self.hub.give_back(freed, 0);
                 ended
             };
@@ -279,33 +296,31 @@ impl Locked<'_> {
         lingers
     }
 
-    /// Completes the counted entries that `chosen` picks out of turn, and closes the gaps, as Linux does in
-    /// `__mlx5_ib_cq_clean`. The card writes no more such entries.
+    /// Completes the counted entries that `chosen` picks out of turn. The card writes no more such entries.
     pub(super) fn extract(
         &mut self,
         hal: &impl Hal,
-        chosen: &dyn Fn(&Member, &CompletionEntry) -> bool,
+        chosen: &Choice<'_>,
         report: &mut dyn FnMut(Completion),
     ) {
-        let State { completions, members, counted } = &mut *self.state;
-        let mut freed = 0;
-        for entry in (0..*counted).filter_map(|ahead| completions.ahead(hal, ahead)) {
-            let Some(member) = members.get(entry.qpn()).filter(|it| chosen(it, &entry)) else { continue };
+        let mut done = Extracted { hub: self.hub, state: &mut self.state, hal, chosen, seen: 0, freed: 0 };
+        while let Some(entry) =
+            done.state.completions.ahead(hal, done.seen).filter(|_| done.seen < done.state.counted)
+        {
+            done.seen += 1;
+            let Some(member) = done.state.members.get(entry.qpn()).filter(|it| chosen(it, &entry)) else {
+                continue;
+            };
             let cookie = (!member.handle.is_dropped()).then_some(member.cookie);
             let ended = match member.shared_for(&entry) {
-                _ if check_format(&entry).is_err() => None,
+                Some(_) if check_format(&entry).is_err() => None,
                 Some(shared) => {
                     shared.try_lock().and_then(|mut received| received.complete(hal, &entry).ok())
                 }
-                None => cookie.and_then(|_| member.complete(hal, &entry, &mut freed).ok()?),
+                None => cookie.and_then(|_| member.complete(hal, &entry, &mut done.freed).ok()?),
             };
             ended.into_iter().for_each(|completion| report(completion.of(entry.qpn(), cookie)));
         }
-        *counted -= completions.remove(hal, *counted, |entry| {
-            let member = members.get(entry.qpn()).filter(|member| chosen(member, entry));
-            member.map(|member| member.unread = member.unread.saturating_sub(1)).is_some()
-        });
-        self.hub.give_back(freed, 0);
     }
 
     /// Adds a new queue pair, which takes the place of a destroyed one that had its number.
@@ -334,11 +349,14 @@ impl Locked<'_> {
             .inspect_err(|_| self.hub.give_back(0, reserved))
     }
 
-    /// Forgets a queue pair that the card has let go of, unless it has entries left. Returns whether it did.
+    /// Frees what a queue pair had, now that the card has let go of it, and forgets it unless it has entries left
+    /// to be polled. Returns whether it is forgotten.
     fn see_off(&mut self, number: u32) -> bool {
-        let Some(platform) = self.member(number).map(|member| member.handle.platform().clone()) else {
-            return false;
-        };
+        let Some(member) = self.member(number) else { return false };
+        member.left_behind += member.sent.as_ref().map_or(0, Sent::room_taken);
+        member.sent = None;
+        member.intake.take_if(|intake| matches!(intake, Intake::Own(_)));
+        let platform = member.handle.platform().clone();
         let is_done = self.unread(&platform, number) == 0;
         if is_done {
             self.remove(number);
@@ -348,7 +366,8 @@ impl Locked<'_> {
 
     fn remove(&mut self, number: u32) {
         if let Some(member) = self.state.members.remove(number) {
-            self.hub.give_back(member.sent.as_ref().map_or(0, Sent::room_taken), member.reserved);
+            let sends = member.left_behind + member.sent.as_ref().map_or(0, Sent::room_taken);
+            self.hub.give_back(sends, member.reserved);
         }
     }
 
@@ -360,6 +379,30 @@ impl Locked<'_> {
             let number = found.filter(|(_, member)| member.handle.is_destroyed()).map(|(number, _)| number);
             place += usize::from(!number.is_some_and(|number| self.see_off(number)));
         }
+    }
+}
+
+type Choice<'a> = dyn Fn(&Member, &CompletionEntry) -> bool + 'a;
+
+/// Takes the entries that were completed out of turn out of the ring, as Linux does in `__mlx5_ib_cq_clean`, also
+/// if reporting one has panicked.
+struct Extracted<'a, H: Hal> {
+    hub: &'a Hub,
+    state: &'a mut State,
+    hal: &'a H,
+    chosen: &'a Choice<'a>,
+    seen: u32,
+    freed: u32,
+}
+
+impl<H: Hal> Drop for Extracted<'_, H> {
+    fn drop(&mut self) {
+        let State { completions, members, counted } = self.state;
+        *counted -= completions.remove(self.hal, self.seen, |entry| {
+            let member = members.get(entry.qpn()).filter(|member| (self.chosen)(member, entry));
+            member.map(|member| member.unread = member.unread.saturating_sub(1)).is_some()
+        });
+        self.hub.give_back(self.freed, 0);
     }
 }
 

@@ -159,7 +159,8 @@ impl Pair {
                     &mut report,
                 );
             }
-            if let Some(Member { sent, intake, .. }) = hub.member(number) {
+            if let Some(Member { sent, intake, failure, .. }) = hub.member(number) {
+                *failure = None;
                 let received = if let Some(Intake::Own(received)) = intake { Some(received) } else { None };
                 restart(sent.as_mut(), received, &mut report);
             }

@@ -384,10 +384,14 @@ impl Sends {
         hal: &impl Hal,
         report: &mut dyn FnMut(Completion),
     ) {
-        let taken = sent.room_taken();
-        core::iter::from_fn(|| sent.flush(hal)).for_each(report);
-        self.room.iter().for_each(|room| room.give_back(taken));
-        self.records.end().common().paid.store(0, Relaxed);
+        // The books are right whenever `report` runs, which may panic.
+        let paid = &self.records.end().common().paid;
+        self.room.iter().for_each(|room| room.give_back(sent.room_taken()));
+        while let Some(completion) = sent.flush(hal) {
+            paid.store(sent.tail(), Relaxed);
+            report(completion);
+        }
+        paid.store(0, Relaxed);
         (self.after, self.fence) = (0, Fence::NONE);
         self.records.restart(&mut sent.0, |_| Record::default());
     }

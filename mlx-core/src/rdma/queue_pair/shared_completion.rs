@@ -71,7 +71,8 @@ impl<H: Hal> SharedCompletionQueue<H> {
     /// The next request or receive that has completed, if one has. It never waits, so it also gives `None` while
     /// another thread polls it or adds or removes a member; [`arm`](Self::arm) then returns `true`.
     ///
-    /// [`QueueError::Corrupt`] is about one entry, which is passed over.
+    /// [`QueueError::Corrupt`] is about one entry, which is passed over. So are the later ones of the queue
+    /// pair that it names, until that is reset.
     #[inline(always)]
     pub fn poll(&self) -> Result<Option<Completion>, QueueError> {
         self.poller.poll(&*self.hal)

@@ -221,7 +221,9 @@ impl<H: Hal> Device<H> {
         let (completes_on, poller) = match (config.completes_on, config.reporting) {
             (Some(on), Reporting::Polled) => (on.clone(), None),
             (Some(_), _) => {
-                return Err(Error::Invalid { reason: "an SRQ that completes on a shared CQ cannot `notify`" });
+                return Err(Error::Invalid {
+                    reason: "an SRQ that completes on a shared CQ cannot `notify`",
+                });
             }
             (None, reporting) => {
                 let poller = Poller::create(control, reporting.into(), shape.entries(), None).await?;

@@ -79,7 +79,7 @@ impl<'a> Writer<'a> {
             None => self.segment(zerocopy::transmute!(Start(header, padded(bytes)))),
             Some((&start, rest)) => {
                 self.segment(zerocopy::transmute!(Start(header, start)));
-                self.ring.write_round(self.index() as usize * SEGMENT_SIZE, rest);
+                self.ring.write_round((self.index() as usize).wrapping_mul(SEGMENT_SIZE), rest);
                 self.segments += rest.len().div_ceil(SEGMENT_SIZE) as u32;
             }
         }
