@@ -4,6 +4,7 @@
 //! cargo run --release -p mlx-examples --bin pktgen -- --seconds 1
 //! ```
 
+pub mod host;
 pub mod rdma;
 
 use std::sync::Arc;

@@ -4,6 +4,8 @@
 mod readme {}
 #[doc = include_str!("../../docs/architecture.md")]
 mod architecture {}
+#[doc = include_str!("../../docs/connections.md")]
+mod connections {}
 #[doc = include_str!("../../docs/ethernet.md")]
 mod ethernet {}
 #[doc = include_str!("../../docs/infiniband.md")]

@@ -1,12 +1,12 @@
 //! What the RDMA examples share: two sides that meet over TCP, or two models in one process.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use embedded_hal::delay::DelayNs;
 use mlx_core::hal::Hal;
 use mlx_core::rdma::{
@@ -21,6 +21,8 @@ use crate::{Stop, check_model, model};
 
 /// How long a side waits for the other, once they have met.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a side waits on the line before it does the device's upkeep, which answers the peer's ARP.
+const GLANCE: Duration = Duration::from_millis(10);
 
 /// Where a side runs, and how it finds the other.
 #[derive(clap::Args)]
@@ -48,6 +50,7 @@ pub trait Program: Sync {
     fn run<H: Hal>(&self, side: &mut Side<H>) -> Result<()>;
 }
 
+/// Its reads end after [`GLANCE`].
 trait Stream: Read + Write {}
 impl<T: Read + Write> Stream for T {}
 
@@ -76,7 +79,7 @@ impl Place {
             (_, address) => TcpStream::connect(address.context("there is no server to meet")?),
         };
         let line = line.context("cannot meet the other side")?;
-        line.set_read_timeout(Some(PATIENCE))?;
+        line.set_read_timeout(Some(GLANCE))?;
         let address = match (self.ip, self.vlan) {
             (Some(ip), Some(vlan)) => AddressConfig::RoceVlan(ip, vlan),
             (Some(ip), None) => AddressConfig::Roce(ip),
@@ -93,6 +96,7 @@ fn on_models(program: &impl Program) -> Result<()> {
     let (near, far) = UnixStream::pair()?;
     let side = |card: &Card, host: u8, line: UnixStream| {
         let address = AddressConfig::Roce([192, 0, 2, host].into());
+        line.set_read_timeout(Some(GLANCE))?;
         play(program, card.hal(), Box::new(card.delay()), address, host == 1, Box::new(line))?;
         check_model(card)
     };
@@ -132,8 +136,19 @@ fn play<H: Hal>(
 impl<H: Hal> Side<H> {
     /// Gives the other side `bytes`, and returns what it gave.
     pub fn swap<const N: usize>(&mut self, mut bytes: [u8; N]) -> Result<[u8; N]> {
-        let swapped = self.line.write_all(&bytes).and_then(|()| self.line.read_exact(&mut bytes));
-        swapped.map(|()| bytes).context("the other side has gone")
+        self.line.write_all(&bytes).context("the other side has gone")?;
+        let (mut filled, start) = (0, Instant::now());
+        while filled < N {
+            match self.line.read(&mut bytes[filled..]) {
+                Ok(count @ 1..) => filled += count,
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                    ensure!(start.elapsed() < PATIENCE, "nothing came from the other side");
+                    self.device.poll();
+                }
+                _ => bail!("the other side has gone"),
+            }
+        }
+        Ok(bytes)
     }
 
     /// Gives the other side this side's endpoint, and returns the other's.

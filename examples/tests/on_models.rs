@@ -62,3 +62,28 @@ fn remote_ping_connects_through_the_connection_manager() {
     assert!(status == Some(0) && output.contains("3 rounds of 9000 bytes verified"), "{output}");
     assert!(output.contains("3 rounds served to 192.0.2.2"), "{output}");
 }
+
+#[test]
+fn hello_greets_over_connections_and_datagrams() {
+    for kind in [&[][..], &["--datagrams"]] {
+        let (status, output) = run(env!("CARGO_BIN_EXE_hello"), &[&["--connections", "3"], kind].concat());
+        assert_eq!((status, output.matches("3 times 10 messages").count()), (Some(0), 2), "{output}");
+    }
+}
+
+fn key_value_serves(clients: usize) {
+    let (status, output) = run(env!("CARGO_BIN_EXE_key-value"), &["--clients", &clients.to_string()]);
+    let verdict = format!("{clients} clients had 4 answers each, all verified, at 1% loss");
+    assert!(status == Some(0) && output.contains(&verdict) && !output.contains("the 0 that"), "{output}");
+}
+
+#[test]
+fn key_value_serves_200_clients_despite_loss_and_finds_those_that_vanish() {
+    key_value_serves(200);
+}
+
+#[test]
+#[ignore = "`cargo xtask ci --full rdma-stress` runs it"]
+fn key_value_serves_10_000() {
+    key_value_serves(10_000);
+}

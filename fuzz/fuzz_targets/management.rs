@@ -15,11 +15,11 @@ use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
 use mlx_core::Operation;
 use mlx_core::infiniband::fabric::{Address, Config, Mad, Transport};
-use mlx_core::infiniband::{ConnectionEvent, Route};
-use mlx_core::rdma::{Endpoint, QueuePairConfig, Request};
+use mlx_core::infiniband::{ConnectConfig, ConnectionEvent, ConnectionId, Listener, Route};
+use mlx_core::rdma::{Endpoint, QueuePair, QueuePairConfig, Reliable, Request};
 use mlx_fuzz::{Patch, assert_memory_respected};
 use mlx_regs::erf::RecordHeader;
-use mlx_sim::Profile;
+use mlx_sim::{Profile, SimHal};
 use pcap_file::pcap::PcapReader;
 
 use self::rig::{Host, Subnet, ip, ipv6, packet};
@@ -71,7 +71,7 @@ fuzz_target!(|input: Input| {
     let mut subnet = Subnet::pair(Profile::Cx4Infiniband, &rig::options());
     subnet.hosts[0].card.start_capture(seen.clone());
     subnet.hosts[usize::from(!input.hostile_manager)].manage(&mut memory, Config::new());
-    let route = behave(&mut subnet);
+    let (route, mut pairs) = behave(&mut subnet);
     subnet.hosts[0].card.finish_capture().unwrap();
 
     let mut to_interface = Endpoint::new(route.gid, subnet.hosts[1].interface().link_address().queue_pair);
@@ -82,7 +82,7 @@ fuzz_target!(|input: Input| {
     let mut forger = device.activate(idle).wait(delay).unwrap();
     let destination = forger.destination(route.to(to_interface)).unwrap();
 
-    let (seen, mut pairs) = (seen.datagrams(), Vec::new());
+    let seen = seen.datagrams();
     for (index, patches, tenths) in input.forgeries.into_iter().take(24) {
         let (to, mut bytes) = seen[usize::from(index) % seen.len()].clone();
         patches.into_iter().for_each(|patch| patch.apply(&mut bytes));
@@ -97,10 +97,21 @@ fuzz_target!(|input: Input| {
         }
         subnet.turn(Duration::from_millis(1));
         while let Some((id, event)) = subnet.hosts[1].management.next_event() {
-            if matches!(event, ConnectionEvent::Requested { .. }) {
-                let idle = subnet.hosts[1].idle();
-                let Host { management, device, card, .. } = &mut subnet.hosts[1];
-                pairs.push(management.accept(device, id, idle, &[]).wait(&mut card.delay()));
+            let idle = subnet.hosts[1].idle();
+            let Host { management, device, card, .. } = &mut subnet.hosts[1];
+            match event {
+                ConnectionEvent::Requested { .. } | ConnectionEvent::ServiceRequested { .. } => {
+                    pairs.extend(management.accept(device, id, idle, &[]).wait(&mut card.delay()).ok().map(|it| (id, it)));
+                }
+                ConnectionEvent::LookedUp { .. } => management.reject(id, &[]).unwrap(),
+                ConnectionEvent::AlternateProposed => {
+                    // A path that leads nowhere is refused, as is the other host's queue pair.
+                    for (_, pair) in pairs.iter_mut().filter(|it| it.0 == id) {
+                        let _ = management.load_alternate(device, id, pair).wait(&mut card.delay());
+                    }
+                }
+                ConnectionEvent::Disconnected => management.disconnect(id).unwrap(),
+                _ => {}
             }
         }
         subnet.turn(Duration::from_millis(100) * u32::from(tenths));
@@ -115,21 +126,47 @@ fuzz_target!(|input: Input| {
     }
 });
 
-/// Makes one of each kind of exchange, and returns the way to the second host.
-fn behave(subnet: &mut Subnet<'_>) -> Route {
+/// Makes one of each kind of exchange, and returns the way to the second host and the queue pairs.
+fn behave(subnet: &mut Subnet<'_>) -> (Route, Vec<(ConnectionId, QueuePair<SimHal, Reliable>)>) {
     subnet.come_up();
     subnet.start_ipoib();
     subnet.deliver((0, 1), &packet(ip(0), ip(1), b"four"));
     subnet.deliver((1, 0), &packet(ipv6(1), ipv6(0), b"six"));
-    subnet.hosts[1].management.listen(PORT).unwrap();
-    let (asking, client) = subnet.ask(PORT, b"hello");
-    let (asked, server) = (subnet.event(1).0, subnet.hosts[1].idle());
-    let Host { management, device, card, .. } = &mut subnet.hosts[1];
-    let _server = management.accept(device, asked, server, &[]).wait(&mut card.delay()).unwrap();
+    let (route, any) = (subnet.route(0, 1), (ip(1), PORT).into());
+    for listener in [Listener::Port(any), Listener::DatagramPort(any), Listener::Service(1)] {
+        subnet.hosts[1].management.listen_for(listener).unwrap();
+    }
+    let to_port = ConnectConfig::to_port(&route, ((ip(0), 1).into(), any)).data(b"hello");
+    let mut kept = Vec::new();
+    // The first ends, and the second stays for the forgeries to work on.
+    for (config, stays) in [(to_port, false), (ConnectConfig::to_service(&route, 1).alternate(&route), true)] {
+        let client = subnet.hosts[0].idle();
+        let asking = subnet.hosts[0].management.connect_with(&client, config).unwrap();
+        let (asked, server) = (subnet.event(1).0, subnet.hosts[1].idle());
+        let Host { management, device, card, .. } = &mut subnet.hosts[1];
+        kept.push((asked, management.accept(device, asked, server, &[]).wait(&mut card.delay()).unwrap()));
+        subnet.event(0);
+        let Host { management, device, card, .. } = &mut subnet.hosts[0];
+        let client = management.confirm(device, asking, client).wait(&mut card.delay()).unwrap();
+        assert_eq!(subnet.event(1).1, ConnectionEvent::Established);
+        if stays {
+            subnet.hosts[0].management.propose_alternate(asking, &route).unwrap();
+            subnet.event(1);
+            subnet.hosts[1].management.refuse_alternate(asked).unwrap();
+        } else {
+            subnet.hosts[0].management.disconnect(asking).unwrap();
+            subnet.event(1);
+        }
+        subnet.event(0);
+        kept.push((asking, client));
+    }
+
+    let Host { management, device, card, domain, address, .. } = &mut subnet.hosts[0];
+    let creating = device.create_queue_pair(domain, address.as_ref().unwrap(), QueuePairConfig::datagram(1));
+    let asker = creating.wait(&mut card.delay()).unwrap();
+    management.look_up(&asker, to_port).unwrap();
+    let (asked, _) = subnet.event(1);
+    subnet.hosts[1].management.reject(asked, &[]).unwrap();
     subnet.event(0);
-    let Host { management, device, card, .. } = &mut subnet.hosts[0];
-    let _client = management.confirm(device, asking, client).wait(&mut card.delay()).unwrap();
-    management.disconnect(asking).unwrap();
-    subnet.event(0);
-    subnet.route(0, 1)
+    (route, kept)
 }

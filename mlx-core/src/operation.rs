@@ -53,3 +53,10 @@ pub(crate) fn poll_again<T>(step: Poll<T>, context: &Context<'_>) -> Poll<T> {
     }
     step
 }
+
+/// Lets other tasks run, and asks to go on at once.
+#[cfg(feature = "rdma")]
+pub(crate) fn take_turns() -> impl Future<Output = ()> {
+    let mut turn = Poll::Pending;
+    core::future::poll_fn(move |context| poll_again(core::mem::replace(&mut turn, Poll::Ready(())), context))
+}

@@ -24,21 +24,26 @@ layouts! {
         0x30 [7:4] max_cm_retries: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
         0x30 [3] srq: bool [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
         0x30 [2:0] extended_transport_type: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x34 [31:16] primary_local_port_lid: u16 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x34 [15:0] primary_remote_port_lid: u16 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x38 [..] primary_local_port_gid: [u8; 16] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x48 [..] primary_remote_port_gid: [u8; 16] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x58 [31:12] primary_flow_label: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x58 [5:0] primary_packet_rate: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x5c [31:24] primary_traffic_class: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x5c [23:16] primary_hop_limit: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x5c [15:12] primary_sl: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x5c [11] primary_subnet_local: bool [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x5c [7:3] primary_local_ack_timeout: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0x60 [31:16] alternate_local_port_lid: u16 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        /// How the private data starts, if the service is a port of IP's.
-        0x8c [..] ip_header: IpConnectHeader [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
-        0xb0 [..] private_data: [u8; 56] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x34 [..] primary: ConnectPath [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        /// There is none if its local LID is 0.
+        0x60 [..] alternate: ConnectPath [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        /// It starts with an [`IpConnectHeader`], if the service is a port of IP's.
+        0x8c [..] private_data: [u8; 92] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+    }
+
+    /// One of the two paths of a request.
+    struct ConnectPath("cm_req_msg.path", 0x2c bytes) {
+        0x00 [31:16] local_port_lid: u16 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x00 [15:0] remote_port_lid: u16 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x04 [..] local_port_gid: [u8; 16] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x14 [..] remote_port_gid: [u8; 16] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x24 [31:12] flow_label: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x24 [5:0] packet_rate: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x28 [31:24] traffic_class: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x28 [23:16] hop_limit: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x28 [15:12] sl: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x28 [11] subnet_local: bool [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x28 [7:3] local_ack_timeout: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
     }
 
     /// The two ends of a connection, as IP knows them. An IPv4 address fills the last four bytes.
@@ -94,6 +99,51 @@ layouts! {
         0x04 [31:0] remote_comm_id: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
         0x08 [31:8] remote_qpn_eecn: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
     }
+
+    /// Proposes an alternate path for a connection (LAP).
+    struct LoadAlternatePath("cm_lap_msg", 0xe8 bytes) {
+        0x00 [31:0] local_comm_id: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x04 [31:0] remote_comm_id: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x0c [31:8] remote_qpn_eecn: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x0c [7:3] remote_cm_response_timeout: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x14 [31:16] local_port_lid: u16 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x14 [15:0] remote_port_lid: u16 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x18 [..] local_port_gid: [u8; 16] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x28 [..] remote_port_gid: [u8; 16] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x38 [31:12] flow_label: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x38 [7:0] traffic_class: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x3c [31:24] hop_limit: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x3c [21:16] packet_rate: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x3c [15:12] sl: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x3c [11] subnet_local: bool [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x3c [7:3] local_ack_timeout: u8 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+    }
+
+    /// Answers that (APR).
+    struct AlternatePathReply("cm_apr_msg", 0xe8 bytes) {
+        0x00 [31:0] local_comm_id: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x04 [31:0] remote_comm_id: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x08 [23:16] ar_status: AlternateStatus [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+    }
+
+    /// Asks which datagram queue pair has a service (SIDR_REQ).
+    struct LookUpRequest("cm_sidr_req_msg", 0xe8 bytes) {
+        0x00 [31:0] requestid: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x04 [31:16] partition_key: u16 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x08 [63:0] serviceid: u64 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        /// It starts with an [`IpConnectHeader`], if the service is a port of IP's.
+        0x10 [..] private_data: [u8; 216] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+    }
+
+    /// Answers that (SIDR_REP).
+    struct LookUpReply("cm_sidr_rep_msg", 0xe8 bytes) {
+        0x00 [31:0] requestid: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x04 [31:24] status: LookUpStatus [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x08 [31:8] qpn: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x0c [63:0] serviceid: u64 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x14 [31:0] q_key: u32 [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+        0x60 [..] private_data: [u8; 136] [from "Linux 6.12, include/rdma/ibta_vol1_c12.h"],
+    }
 }
 
 values! {
@@ -106,6 +156,10 @@ values! {
         READY = 0x14 as "RTU_ATTR_ID" from "Linux 6.12, include/rdma/ib_cm.h",
         DISCONNECT = 0x15 as "DREQ_ATTR_ID" from "Linux 6.12, include/rdma/ib_cm.h",
         DISCONNECTED = 0x16 as "DREP_ATTR_ID" from "Linux 6.12, include/rdma/ib_cm.h",
+        LOOK_UP = 0x17 as "SIDR_REQ_ATTR_ID" from "Linux 6.12, include/rdma/ib_cm.h",
+        FOUND = 0x18 as "SIDR_REP_ATTR_ID" from "Linux 6.12, include/rdma/ib_cm.h",
+        ALTERNATE = 0x19 as "LAP_ATTR_ID" from "Linux 6.12, include/rdma/ib_cm.h",
+        ALTERNATE_REPLY = 0x1a as "APR_ATTR_ID" from "Linux 6.12, include/rdma/ib_cm.h",
     }
 
     /// The message that a rejection or a delay is about.
@@ -127,8 +181,29 @@ values! {
         STALE_CONN = 10 from "Linux 6.12, include/rdma/ib_cm.h",
         INVALID_GID = 12 from "Linux 6.12, include/rdma/ib_cm.h",
         INVALID_LID = 13 from "Linux 6.12, include/rdma/ib_cm.h",
+        INVALID_ALT_GID = 18 from "Linux 6.12, include/rdma/ib_cm.h",
+        INVALID_ALT_LID = 19 from "Linux 6.12, include/rdma/ib_cm.h",
         INVALID_MTU = 26 from "Linux 6.12, include/rdma/ib_cm.h",
         /// The program said no.
         CONSUMER_DEFINED = 28 from "Linux 6.12, include/rdma/ib_cm.h",
+    }
+
+    /// The answer to a proposal of an alternate path.
+    struct AlternateStatus(u8, "IB_CM_APR_") {
+        SUCCESS = 0 from "Linux 6.12, include/rdma/ib_cm.h",
+        INVALID_COMM_ID = 1 from "Linux 6.12, include/rdma/ib_cm.h",
+        UNSUPPORTED = 2 from "Linux 6.12, include/rdma/ib_cm.h",
+        REJECT = 3 from "Linux 6.12, include/rdma/ib_cm.h",
+        INVALID_QPN_EECN = 6 from "Linux 6.12, include/rdma/ib_cm.h",
+        INVALID_LID = 7 from "Linux 6.12, include/rdma/ib_cm.h",
+        INVALID_GID = 8 from "Linux 6.12, include/rdma/ib_cm.h",
+    }
+
+    /// The answer to a look-up of a datagram service.
+    struct LookUpStatus(u8, "IB_SIDR_") {
+        SUCCESS = 0 from "Linux 6.12, include/rdma/ib_cm.h",
+        UNSUPPORTED = 1 from "Linux 6.12, include/rdma/ib_cm.h",
+        REJECT = 2 from "Linux 6.12, include/rdma/ib_cm.h",
+        NO_QP = 3 from "Linux 6.12, include/rdma/ib_cm.h",
     }
 }

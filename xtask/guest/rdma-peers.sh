@@ -82,8 +82,7 @@ for driver in "$@"; do
     fi
     with_peer port over_ipv4
     with_peer tagged over_tagged_ipv6
-    # The peer has left Linux with our MAC address.
-    remote_pings 192.0.2.2 192.0.2.1 --peer "$(cat /sys/class/net/port/address)"
+    remote_pings 192.0.2.2 192.0.2.1
     [[ $driver != rdma_rxe ]] || rdma link delete "$device"
     rmmod "$driver"
 done

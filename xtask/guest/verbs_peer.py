@@ -11,7 +11,6 @@ import ipaddress
 import random
 import socket
 import struct
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -115,11 +114,7 @@ class Side:
     def connect(self) -> None:
         own_mac, first = read_hex(Path("/sys/class/net", self.interface, "address")), random.getrandbits(24)
         own = ENDPOINT.pack(b"QP1", READS, self.gid, own_mac, 0, self.pair.qp_num, first, QUEUE_KEY, MTU)
-        _, reads, gid, mac, _, self.peer, their_first, _, mtu = ENDPOINT.unpack(self.swap(own))
-        # The card answers no ARP or neighbour solicitation.
-        ip = ipaddress.IPv6Address(gid)
-        neighbour = [str(ip.ipv4_mapped or ip), "lladdr", mac.hex(":"), "dev", self.interface]
-        subprocess.run(["ip", "neighbour", "replace", *neighbour], check=True)
+        _, reads, gid, _, _, self.peer, their_first, _, mtu = ENDPOINT.unpack(self.swap(own))
 
         route = GlobalRoute(dgid=GID(gid.hex(":", 2)), sgid_index=self.gid_index, hop_limit=64)
         path, settings = AHAttr(port_num=1, is_global=1, gr=route), self.settings

@@ -37,6 +37,7 @@ const RUNS: &[(&str, Step)] = &[
     ("rdma-core", guest::checks::rdma_core),
     ("recovery", guest::checks::recovery),
     ("rdma-peers", guest::checks::rdma_peers),
+    ("connections", guest::checks::connections),
     ("infiniband", guest::checks::infiniband),
     ("packing", guest::checks::packing),
     ("obstacles", guest::checks::obstacles),
@@ -62,6 +63,7 @@ const ONLY_IN_FULL: &[&str] = &[
     "roce",
     "rdma-core",
     "rdma-peers",
+    "connections",
     "infiniband",
     "packing",
     "rdma-stress",
@@ -136,7 +138,13 @@ fn threads(context: &Context) -> Result<Outcome> {
 
 /// Messages of 64 MiB, and a thousand queue pairs, over a wire that loses packets. It uses the same build.
 fn rdma_stress(context: &Context) -> Result<Outcome> {
-    run_within(cmd!(context.shell, "cargo test --locked --workspace --test rdma -- --ignored"), minutes(10))?;
+    run_within(
+        cmd!(
+            context.shell,
+            "cargo test --locked --workspace --test rdma --test infiniband --test on_models -- --ignored"
+        ),
+        minutes(10),
+    )?;
     Ok(Outcome::Passed)
 }
 

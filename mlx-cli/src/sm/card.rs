@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use mlx_core::Error;
+use anyhow::{Result, ensure};
 use mlx_core::hal::Hal;
 use mlx_core::infiniband::Management;
-use mlx_core::rdma::RdmaError;
 use mlx_fabric::{Address, Mad, Transport};
 use mlx_sim::{Card, Fabric, Options};
 
@@ -30,7 +28,7 @@ impl Job for Setting<'_> {
             );
             let _others =
                 if let Platform::Model { card, .. } = port.platform { surround(card) } else { Vec::new() };
-            manage(OnCard { management: Some(port.management()?), port, is_advertised: false }, self)
+            manage(OnCard { management: port.management()?, port }, self)
         })
     }
 }
@@ -50,28 +48,13 @@ fn surround(card: &Card) -> Vec<Card> {
 
 struct OnCard<'a, 'p, H: Hal> {
     port: &'a mut Port<'p, H>,
-    /// A function has only one, so it is gone while the next is made.
-    management: Option<Management<H>>,
-    is_advertised: bool,
-}
-
-fn present<H: Hal>(management: &mut Option<Management<H>>) -> Result<&mut Management<H>> {
-    management.as_mut().context("the port's management could not be made again")
+    management: Management<H>,
 }
 
 impl<H: Hal> Attachment for OnCard<'_, '_, H> {
     fn wait(&mut self, limit: Duration) -> Result<()> {
-        let management = present(&mut self.management)?;
-        self.port.sleep(limit, || management.arm())?;
-        match self.port.serve(management) {
-            // A partition with `indx0` has displaced the default one. Requests that are lost here are repeated.
-            Err(error) if error.downcast_ref() == Some(&Error::Rdma(RdmaError::PartitionMoved)) => {
-                self.management = None;
-                self.management = Some(self.port.management()?);
-                self.advertise_manager(self.is_advertised)
-            }
-            outcome => outcome,
-        }
+        self.port.sleep(limit, || self.management.arm())?;
+        self.port.serve(&mut self.management)
     }
 }
 
@@ -79,15 +62,14 @@ impl<H: Hal> Transport for OnCard<'_, '_, H> {
     type Error = anyhow::Error;
 
     fn send(&mut self, to: Address, mad: &Mad) -> Result<bool> {
-        Ok(present(&mut self.management)?.send(to, mad)?)
+        Ok(self.management.send(to, mad)?)
     }
 
     fn receive(&mut self, mad: &mut Mad) -> Result<Option<Address>> {
-        Ok(present(&mut self.management)?.receive(mad)?)
+        Ok(self.management.receive(mad)?)
     }
 
     fn advertise_manager(&mut self, is_present: bool) -> Result<()> {
-        self.is_advertised = is_present;
-        Ok(present(&mut self.management)?.advertise_manager(is_present)?)
+        Ok(self.management.advertise_manager(is_present)?)
     }
 }

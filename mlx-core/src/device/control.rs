@@ -62,6 +62,9 @@ pub(crate) struct Control {
     pub(super) backlog: Backlog,
     /// The events about the port so far, for those who must not depend on the caller passing them on. It wraps.
     pub(crate) port_changes: u32,
+    /// Upkeep has learnt what a sleeper may be waiting for, and has taken the event that told of it.
+    #[cfg(feature = "rdma")]
+    pub(crate) has_news: bool,
     /// The first failure of upkeep since it was last taken.
     pub(crate) upkeep_failure: Option<Error>,
     /// The object that each slot's command creates or destroys. It is kept here, not in the caller's future, so
@@ -108,6 +111,8 @@ impl Control {
                 events_live: false,
                 backlog,
                 port_changes: 0,
+                #[cfg(feature = "rdma")]
+                has_news: false,
                 upkeep_failure: None,
                 subjects: [None; _],
                 destroying: None,
@@ -212,6 +217,15 @@ impl Control {
 
     fn has_events(&self) -> bool {
         !self.backlog.is_empty() || self.ledger.has_mishaps()
+    }
+
+    /// Asks for an interrupt at the next event, and says whether one has come already.
+    pub(crate) fn arm_events(&mut self) -> bool {
+        #[cfg(feature = "rdma")]
+        if core::mem::take(&mut self.has_news) {
+            return true;
+        }
+        self.events_live && self.events.as_mut().is_some_and(|events| events.arm())
     }
 
     /// Whether [`Device::poll`](crate::Device::poll) has anything to do or to report.

@@ -146,9 +146,7 @@ impl<H: Hal> Device<H> {
     /// [`poll`](Self::poll) has work already, in which case no interrupt may come for it.
     pub fn arm(&mut self) -> bool {
         let settled = self.control.poll_settled().is_ready();
-        let waiting =
-            self.control.events_live && self.control.events.as_mut().is_some_and(|events| events.arm());
-        waiting || !settled || self.control.is_busy()
+        self.control.arm_events() || !settled || self.control.is_busy()
     }
 
     /// Waits until the queues that were dropped are destroyed, and their buffers are back in their pools.

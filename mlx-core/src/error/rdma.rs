@@ -3,6 +3,7 @@
 use core::fmt;
 
 use mlx_regs::completion::{CompletionEntry, CompletionSyndrome, ErrorEntry};
+use mlx_regs::connection::RejectReason;
 use mlx_regs::explain;
 use mlx_regs::management::MadStatus;
 
@@ -63,7 +64,7 @@ pub enum RdmaError {
     PortInactive,
     /// The port is no member of this InfiniBand partition.
     NoSuchPartition(u16),
-    /// A subnet manager has put the default partition elsewhere in the port's table.
+    /// A subnet manager has put the partition elsewhere in the port's table.
     PartitionMoved,
     /// The queue pair's shared CQ or SRQ has completions from before its reset that are yet to be polled.
     CompletionsPending,
@@ -77,6 +78,12 @@ pub enum RdmaError {
     QueryUnanswered,
     /// The connection has ended, or is not waiting for this.
     NoSuchConnection,
+    /// The peer has refused the connection.
+    Rejected(RejectReason),
+    /// The peer's connection manager did not answer.
+    RequestUnanswered,
+    /// Neither this RoCE address, with IPv4 mapped into IPv6, nor the gateway to it answered ARP or neighbour discovery.
+    NoNeighbour([u8; 16]),
 }
 
 impl RdmaError {
@@ -172,10 +179,16 @@ impl fmt::Display for RdmaError {
             Self::PortInactive => f.write_str("the port is not active: is a subnet manager running?"),
             Self::QueryRefused(status) => write!(f, "the subnet administrator refused the query: {status}"),
             Self::PartitionMoved => f.write_str(
-                "the default partition has moved: make a new management, addresses and interfaces",
+                "the partition has moved in the port's table: make its address and queue pairs again",
             ),
             Self::QueryUnanswered => f.write_str("the subnet administrator did not answer"),
             Self::NoSuchConnection => f.write_str("the connection has ended, or is not waiting for this"),
+            Self::Rejected(reason) => write!(f, "the peer refused the connection: {reason}"),
+            Self::RequestUnanswered => f.write_str("the peer did not answer the request for a connection"),
+            Self::NoNeighbour(ip) => {
+                let ip = core::net::Ipv6Addr::from(*ip).to_canonical();
+                write!(f, "no ARP or neighbour solicitation for {ip}, or its gateway, was answered")
+            }
             Self::NoSuchPartition(key) => write!(f, "the port is no member of partition {key:#06x}"),
             Self::CompletionsPending => {
                 f.write_str("a shared CQ or SRQ must be polled between a reset and a connection")

@@ -4,13 +4,17 @@ use core::ops::Range;
 
 pub(super) const ADDRESSES: usize = 12;
 pub(super) const TAG: usize = 4;
-pub(super) const CUSTOMER_TAG: u16 = 0x8100;
+pub(crate) const CUSTOMER_TAG: u16 = 0x8100;
 pub(super) const SERVICE_TAG: u16 = 0x88a8;
 pub(super) const TCP: u8 = 6;
 pub(super) const UDP: u8 = 17;
 
 pub(super) const IPV4: u16 = 0x0800;
-pub(super) const IPV6: u16 = 0x86dd;
+pub(crate) const IPV6: u16 = 0x86dd;
+#[cfg(feature = "rdma")]
+pub(crate) const ARP: u16 = 0x0806;
+#[cfg(feature = "rdma")]
+pub(crate) const ICMPV6: u8 = 58;
 pub(super) const IPV6_HEADER: usize = 40;
 
 pub(super) const HOP_BY_HOP: u8 = 0;

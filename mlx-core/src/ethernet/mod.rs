@@ -1,7 +1,9 @@
 //! Sending and receiving Ethernet frames, and choosing which ones arrive.
 
 pub(crate) mod checksum;
-mod headers;
+#[cfg(feature = "rdma")]
+pub(crate) mod discovery;
+pub(crate) mod headers;
 pub(crate) mod loopback;
 mod receive;
 mod restart;

@@ -1,6 +1,5 @@
 //! Asking the subnet administrator (SA) for routes and for membership of groups.
 
-use core::future::poll_fn;
 use core::task::Poll;
 use core::time::Duration;
 
@@ -9,18 +8,18 @@ use mlx_regs::management::{
 };
 use zerocopy::{IntoBytes, transmute};
 
+use super::addresses::DEFAULT_PARTITION;
 use super::management::{Management, local_path};
 use super::{Group, InfinibandPort, LogicalState, Route, read};
 use crate::dma::{Platform, PrivateSlice};
 use crate::hal::Hal;
-use crate::operation::poll_again;
+use crate::operation::take_turns;
 use crate::rdma::{Gid, RdmaError};
 use crate::{Device, Error, MemoryNeeds};
 
 const SLOTS: usize = 32;
 const INTERVAL: Duration = Duration::from_millis(500);
 const ATTEMPTS: u8 = 10;
-const DEFAULT_PARTITION: u16 = 0xffff;
 
 /// A record's bytes. None that is asked for has more.
 type Data = [u8; 64];
@@ -147,12 +146,37 @@ impl Queries {
 impl<H: Hal> Management<H> {
     /// Asks the way to the port with this address, in the default partition.
     pub fn find_route(&mut self, to: Gid) -> Result<Query<Route>, Error> {
+        self.find_route_in(to, DEFAULT_PARTITION)
+    }
+
+    /// The same, in the partition with that key.
+    pub fn find_route_in(&mut self, to: Gid, partition: u16) -> Result<Query<Route>, Error> {
         /// The two GIDs, that it must serve both ways, the number of paths and the partition.
         const FIELDS: u64 = 1 << 2 | 1 << 3 | 1 << 11 | 1 << 12 | 1 << 13;
         let mut record = PathRecord::ZERO;
         (*record.sgid_mut(), *record.dgid_mut()) = (self.active_port()?.gid.0, to.0);
-        record.set_reversible(true).set_num_path(1).set_pkey(DEFAULT_PARTITION);
+        record.set_reversible(true).set_num_path(1).set_pkey(partition | 0x8000);
         self.ask(Method::GET, Attribute::PATH_RECORD, FIELDS, record.as_bytes(), Route::of)
+    }
+
+    /// Asks for another way to the end of `route`: from one of this port's LIDs to one of that's.
+    pub fn find_alternate(
+        &mut self,
+        route: &Route,
+        source_lid: u16,
+        lid: u16,
+    ) -> Result<Query<Route>, Error> {
+        /// The two LIDs, that it must serve both ways, the number of paths and the partition.
+        const FIELDS: u64 = 1 << 4 | 1 << 5 | 1 << 11 | 1 << 12 | 1 << 13;
+        self.active_port()?;
+        let mut record = PathRecord::ZERO;
+        record
+            .set_slid(source_lid)
+            .set_dlid(lid)
+            .set_reversible(true)
+            .set_num_path(1)
+            .set_pkey(route.partition);
+        self.ask(Method::GET, Attribute::PATH_RECORD, FIELDS, record.as_bytes(), Route::between_lids)
     }
 
     /// Has the switches carry a group's datagrams to and from this port. If the group does not exist, a full
@@ -194,8 +218,7 @@ impl<H: Hal> Management<H> {
             if let Poll::Ready(answer) = self.answer(&query) {
                 return answer;
             }
-            let mut turn = Poll::Pending;
-            poll_fn(|context| poll_again(core::mem::replace(&mut turn, Poll::Ready(())), context)).await;
+            take_turns().await;
         }
     }
 

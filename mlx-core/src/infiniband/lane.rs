@@ -2,39 +2,46 @@
 
 use crate::dma::PrivateSlice;
 use crate::hal::Hal;
+use crate::rdma::management::reopen_in_partition;
 use crate::rdma::{
-    Buffer, Datagram, DatagramAddress, Domain, LocalAddress, Message, Origin, Outcome, QueuePair,
+    Buffer, Completion, Datagram, DatagramAddress, Domain, LocalAddress, Message, Origin, Outcome, QueuePair,
     QueuePairConfig, Request,
 };
 use crate::{Device, Error, EventQueue, MemoryNeeds, QueueError};
 
-/// It has `depth` buffers of `bytes` for each direction.
+/// It has `depth` buffers of `bytes` to send from, and `receives` to receive into.
 #[derive(Clone, Copy)]
 pub(super) struct Shape<'a> {
     pub(super) config: QueuePairConfig<'a, Datagram>,
     pub(super) depth: usize,
+    pub(super) receives: usize,
     pub(super) bytes: usize,
     pub(super) events: Option<&'a EventQueue>,
 }
 
 impl<'a> Shape<'a> {
     const fn pair(&self) -> QueuePairConfig<'a, Datagram> {
-        let config = self.config.send_depth(self.depth).receive_depth(self.depth).blue_flame(false);
+        let receives = if self.receives == 0 { 1 } else { self.receives };
+        let config = self.config.send_depth(self.depth).receive_depth(receives).blue_flame(false);
         if let Some(events) = self.events { config.notify(events) } else { config }
     }
 
     pub(super) const fn memory(&self, cache_line: usize) -> MemoryNeeds {
+        let buffers = self.depth.saturating_add(self.receives);
         (self.pair().memory())
-            .plus(Buffer::memory(self.depth.saturating_mul(2), self.bytes, cache_line))
-            .plus(MemoryNeeds::private(self.depth.saturating_mul(size_of::<Option<Buffer>>()), 1))
+            .plus(Buffer::memory(buffers, self.bytes, cache_line))
+            .plus(MemoryNeeds::private(buffers.saturating_mul(size_of::<Option<Buffer>>()), 1))
     }
 }
 
 pub(super) struct Lane<H: Hal> {
     pub(super) pair: QueuePair<H, Datagram>,
-    /// The first `spare` hold a buffer to send from.
+    /// The first `spare` hold a buffer to send from. There is room for all, since a reset returns the receives too.
     stack: PrivateSlice<Option<Buffer>>,
     spare: usize,
+    receives: usize,
+    /// A [move](Self::move_to) was begun, and did not end.
+    is_moving: bool,
 }
 
 impl<H: Hal> Lane<H> {
@@ -45,12 +52,51 @@ impl<H: Hal> Lane<H> {
         shape: Shape<'_>,
     ) -> Result<Self, Error> {
         let mut idle = device.create_queue_pair(domain, address, shape.pair()).await?;
-        let mut buffers = device.create_buffers(2 * shape.depth, shape.bytes)?;
-        let stack = PrivateSlice::from_fn(&device.engine().platform, shape.depth, |_| buffers.next())?;
+        let (Shape { depth, receives, .. }, platform) = (shape, &device.engine().platform);
+        let mut buffers = device.create_buffers(depth + receives, shape.bytes)?;
+        let stack =
+            PrivateSlice::from_fn(platform, depth + receives, |at| (at < depth).then(|| buffers.next())?)?;
         for buffer in buffers {
             idle.receive(0, buffer)?;
         }
-        Ok(Self { pair: device.activate(idle).await?, stack, spare: shape.depth })
+        Ok(Self { pair: device.activate(idle).await?, stack, spare: depth, receives, is_moving: false })
+    }
+
+    /// Has it use another entry of the port's table of partitions. What was under way is lost.
+    pub(super) async fn move_to(&mut self, device: &mut Device<H>, index: u16) -> Result<(), Error> {
+        if self.pair.source().partition_index == index && !self.is_moving {
+            return Ok(());
+        }
+        self.is_moving = true;
+        let Self { pair, stack, spare, .. } = self;
+        let mut keep = |completion: Completion| {
+            if let Some((place, buffer)) = stack.get_mut(*spare).zip(completion.buffer) {
+                (*place, *spare) = (Some(buffer), *spare + 1);
+            }
+        };
+        reopen_in_partition(device.control().await, pair, index, &mut keep).await?;
+        for _ in 0..self.receives {
+            self.take().map_or(Ok(()), |buffer| self.post(buffer))?;
+        }
+        self.is_moving = false;
+        Ok(())
+    }
+
+    pub(super) fn receives(&self) -> usize {
+        self.receives
+    }
+
+    /// For the end of its life: throws arrivals away, and says whether a buffer has come back to send from.
+    pub(super) fn reclaim(&mut self) -> bool {
+        while let Ok(Some(_)) = self.next() {}
+        self.spare > 0
+    }
+
+    /// Returns `false` if there is no buffer or no destination.
+    pub(super) fn send_copy(&mut self, to: Option<DatagramAddress>, bytes: &[u8]) -> Result<bool, Error> {
+        let Some((to, mut buffer)) = to.and_then(|to| Some((to, self.take()?))) else { return Ok(false) };
+        buffer.set(bytes)?;
+        self.send(buffer, &to).map(|()| true)
     }
 
     /// The buffers that are free to send from. Only [`next`](Self::next) brings those back that the card has sent.

@@ -11,18 +11,18 @@ use zerocopy::{FromBytes, transmute, transmute_ref};
 
 use super::administration::Queries;
 use super::config::DEPTH;
-use super::connection::Connections;
+use super::connection::{Connections, Refusals};
 use super::directed::{self, Way};
 use super::lane::Lane;
 use super::port::{claim, read_port};
 use super::transport::Inbox;
 use super::{InfinibandPort, LogicalState, ManagementConfig, PERMISSIVE};
 use crate::device::Control;
-use crate::dma::{Platform, PrivateBox};
+use crate::dma::{Platform, PrivateBox, PrivateVec, Use};
 use crate::hal::Hal;
 use crate::rdma::address::port;
-use crate::rdma::management::{check_partition, early_address};
-use crate::rdma::{Domain, Endpoint, Gid, Origin, PORT, Path};
+use crate::rdma::management::{Landing, check_vacant, early_address, occupy};
+use crate::rdma::{Domain, Endpoint, Gid, Origin, PORT, Path, SourceAddress};
 use crate::{Device, Error, MacAddress, QueueError};
 
 /// The bits of a port's capabilities by which others know that it has a subnet manager, and a connection manager.
@@ -37,7 +37,7 @@ pub(super) const OWN_QUEUE_KEY: u32 = 1 << 31;
 ///
 /// Call [`serve`](Self::serve) whenever a datagram may have come, and at least ten times a second. Some cards may
 /// leave it to the driver to pass a subnet manager's requests to firmware, so do that even if you need nothing else.
-/// After an error, or [`Device::recover`], make a new one.
+/// After an error, or [`Device::recover`], drop it and make a new one.
 ///
 /// ```
 /// # use mlx_core::{Config, Device, Operation};
@@ -70,16 +70,21 @@ pub struct Management<H: Hal> {
     /// Queue pair 0, which RoCE and virtual functions lack.
     pub(super) subnet: Option<Lane<H>>,
     pub(super) general: Lane<H>,
+    /// What sends for queue pair 1 in each other partition, if anything can.
+    pub(super) partitions: PrivateVec<(u16, Option<Lane<H>>)>,
     pub(super) inbox: Inbox,
     pub(super) queries: Queries,
     pub(super) connections: Connections,
     pub(super) books: PrivateBox<Books>,
     pub(super) platform: Platform,
-    domain: Domain,
+    pub(super) domain: Domain,
 }
 
 pub(super) struct Books {
-    port: Option<InfinibandPort>,
+    pub(super) port: Option<InfinibandPort>,
+    /// The address that it was made on, and those that the program has added.
+    pub(super) first: SourceAddress,
+    pub(super) added: PrivateVec<(SourceAddress, Use)>,
     pub(super) port_is_stale: bool,
     /// The device's count of port events when `port` was read.
     pub(super) port_changes: u32,
@@ -88,8 +93,11 @@ pub(super) struct Books {
     pub(super) may_claim: u32,
     /// Requests from this port to its own agent.
     pub(super) for_agent: Deque<SubnetPacket, 8>,
-    /// On RoCE, where frames to each peer go. The newest is last.
+    /// On RoCE, where the program says that frames to each peer go. The newest is last.
     pub(super) neighbours: Deque<(Gid, MacAddress), 16>,
+    /// The device's count of ended searches for neighbours, when connections last looked.
+    pub(super) neighbour_changes: u32,
+    pub(super) refusals: Refusals,
     pub(super) counters: ManagementCounters,
 }
 
@@ -112,6 +120,17 @@ pub struct ManagementCounters {
     pub malformed: u64,
     /// Those for which there was no room, or no way.
     pub dropped: u64,
+    /// The requests that the connection manager has [refused](Management::next_refusal) by itself.
+    pub refused: u64,
+    /// How often one of its partitions has moved in the port's table. The management follows that, but the
+    /// program's addresses and queue pairs must be made again.
+    pub partition_moves: u64,
+}
+
+impl ManagementCounters {
+    pub(super) fn note_sending(&mut self, is_sent: bool) {
+        *if is_sent { &mut self.sent } else { &mut self.dropped } += 1;
+    }
 }
 
 /// The path to a queue pair of another port on the subnet.
@@ -142,8 +161,9 @@ pub(super) fn is_for_agent(packet: &SubnetPacket) -> bool {
 }
 
 impl<H: Hal> Device<H> {
-    /// Takes the port's queue pairs for management. A function has only one set.
+    /// Takes the port's queue pairs for management. A function has only one set, so drop any earlier one first.
     pub async fn create_management(&mut self, config: ManagementConfig<'_>) -> Result<Management<H>, Error> {
+        check_vacant(self.engine())?;
         let domain = self.create_domain().await?;
         let (own, port, guid, context);
         let address = if let Some(address) = config.address {
@@ -168,8 +188,12 @@ impl<H: Hal> Device<H> {
         // An earlier one may have left its claims standing.
         let claims = (wanted, claimed & may_claim & CLAIMS);
         let seed = (platform.now().as_nanos() as u32 ^ guid as u32).wrapping_mul(0x9e37_79b1);
-        let connections =
-            Connections::new(&platform, config.connections, (guid, &self.info().general), seed)?;
+        let connections = Connections::new(
+            &platform,
+            config.connections,
+            (guid, address.source, &self.info().general),
+            seed,
+        )?;
         let subnet = match context {
             Some((true, ..)) => {
                 Some(Lane::open(self, &domain, address, config.lane(Code::SUBNET_MANAGEMENT)).await?)
@@ -177,19 +201,25 @@ impl<H: Hal> Device<H> {
             _ => None,
         };
         let general = Lane::open(self, &domain, address, config.lane(Code::GENERAL_MANAGEMENT)).await?;
+        occupy(self.control().await, general.pair.watch())?;
         let books = Books {
             port,
+            first: address.source,
+            added: PrivateVec::new(&platform),
             port_is_stale: true,
             port_changes: 0,
             claims,
             may_claim,
             for_agent: Deque::new(),
             neighbours: Deque::new(),
+            neighbour_changes: 0,
+            refusals: Deque::new(),
             counters: ManagementCounters::default(),
         };
         Ok(Management {
             subnet,
             general,
+            partitions: PrivateVec::new(&platform),
             inbox: Inbox::new(&platform)?,
             queries: Queries::new(&platform, seed)?,
             connections,
@@ -210,18 +240,18 @@ impl<H: Hal> Management<H> {
             self.consult_agent(control, &request, local_path(PERMISSIVE, 0, 0)).await?;
         }
         for on_subnet_lane in [true, false] {
-            for _ in 0..DEPTH {
+            for _ in 0..if on_subnet_lane { DEPTH } else { self.general.receives() } {
                 let lane = if on_subnet_lane { self.subnet.as_mut() } else { Some(&mut self.general) };
                 let Some(lane) = lane else { break };
                 let Some((buffer, origin)) = lane.next()? else { break };
-                let packet = SubnetPacket::read_from_bytes(&buffer).ok();
+                let (packet, landing) = (SubnetPacket::read_from_bytes(&buffer).ok(), lane.pair.landing());
                 lane.post(buffer)?;
                 self.books.counters.received += 1;
                 match packet.and_then(|packet| admit(packet, on_subnet_lane)) {
                     Some(packet) if is_for_agent(&packet) && self.port().is_some() => {
                         self.consult_agent(control, &packet, path_back(&origin)).await?;
                     }
-                    Some(packet) => self.deliver(&packet, &origin)?,
+                    Some(packet) => self.deliver(control, &packet, (&origin, landing))?,
                     None => self.books.counters.malformed += 1,
                 }
             }
@@ -229,13 +259,13 @@ impl<H: Hal> Management<H> {
         let changes = control.port_changes;
         if self.port().is_some() && (self.books.port_is_stale || self.books.port_changes != changes) {
             if self.books.port_changes != changes {
-                check_partition(control, &self.general.pair).await?;
+                self.follow_partitions(device).await?;
             }
-            self.books.port = Some(read_port(control).await?);
+            self.books.port = Some(read_port(device.control().await).await?);
             (self.books.port_is_stale, self.books.port_changes) = (false, changes);
         }
         self.send_queries()?;
-        self.send_connection_messages()
+        self.serve_connections(device).await
     }
 
     /// The InfiniBand port, as of the last call of [`serve`](Self::serve). RoCE has none.
@@ -263,6 +293,7 @@ impl<H: Hal> Management<H> {
             || on_subnet_lane
             || for_manager
             || wanted != claimed
+            || self.connections.has_work()
             || !self.books.for_agent.is_empty())
     }
 
@@ -302,7 +333,12 @@ impl<H: Hal> Management<H> {
     }
 
     /// Passes on a datagram that is not for firmware.
-    fn deliver(&mut self, packet: &SubnetPacket, origin: &Origin) -> Result<(), Error> {
+    fn deliver(
+        &mut self,
+        control: &Control,
+        packet: &SubnetPacket,
+        (origin, landing): (&Origin, Landing),
+    ) -> Result<(), Error> {
         let (mad, class, method): (&Mad, _, _) =
             (transmute_ref!(packet), packet.mgmt_class(), packet.method());
         let is_from_manager = self.port().is_some_and(|port| port.manager_lid == origin.lid);
@@ -316,7 +352,7 @@ impl<H: Hal> Management<H> {
         {
             // It was the answer to a query.
         } else if (class, method) == (ManagementClass::CONNECTION, Method::SEND) {
-            self.take_connection_message(mad, path_back(origin))?;
+            self.take_connection_message(control, mad, (origin, landing))?;
         } else if has_manager && manages {
             let mut from = Address::new(origin.lid, origin.queue_pair);
             from.service_level = origin.service_level;
@@ -336,27 +372,15 @@ impl<H: Hal> Management<H> {
         self.books.counters.dropped += u64::from(!self.inbox.push(from, mad));
     }
 
-    /// On RoCE, fills in where the frames go.
-    pub(super) fn complete(&self, mut path: Path) -> Path {
-        let known = self.books.neighbours.iter().find(|neighbour| neighbour.0 == path.peer.gid);
-        path.peer.mac = known.map_or(path.peer.mac, |neighbour| neighbour.1);
-        path
-    }
-
     /// Sends a datagram. One that has no room or no way is lost, as it could be further on.
-    pub(super) fn post(&mut self, to: Path, mad: &Mad) -> Result<(), Error> {
-        let to = self.complete(to);
+    pub(super) fn post(&mut self, mut to: Path, mad: &Mad) -> Result<(), Error> {
+        to.peer.mac = self.books.neighbour(to.peer.gid).unwrap_or(to.peer.mac);
         let header: &SubnetPacket = transmute_ref!(mad);
         let is_for_subnet = header.mgmt_class().is_subnet_management();
         let lane = if is_for_subnet { self.subnet.as_mut() } else { Some(&mut self.general) };
-        let ready = lane.and_then(|lane| Some((lane.pair.destination(to).ok()?, lane.take()?, lane)));
-        let Some((destination, mut buffer, lane)) = ready else {
-            self.books.counters.dropped += 1;
-            return Ok(());
-        };
-        buffer.set(mad)?;
-        self.books.counters.sent += 1;
-        lane.send(buffer, &destination)
+        let is_sent = lane.map_or(Ok(false), |lane| lane.send_copy(lane.pair.destination(to).ok(), mad))?;
+        self.books.counters.note_sending(is_sent);
+        Ok(())
     }
 }
 

@@ -21,6 +21,7 @@
 //! }
 //! ```
 
+mod addresses;
 mod administration;
 mod config;
 mod connection;
@@ -34,13 +35,15 @@ mod transport;
 
 pub use administration::{Membership, Query};
 pub use config::ManagementConfig;
-pub use connection::{ConnectionEvent, ConnectionId};
+pub use connection::{
+    ConnectConfig, ConnectionEvent, ConnectionId, DATAGRAM_PORT_KEY, Listener, Peer, Refusal,
+};
 pub use ipoib::{Ipoib, IpoibConfig, LinkAddress};
 #[cfg(feature = "smoltcp")]
 pub use ipoib::{IpoibReceiveToken, IpoibSendToken};
 pub use management::{Management, ManagementCounters};
 pub use mlx_fabric as fabric;
-pub use mlx_regs::connection::RejectReason;
+pub use mlx_regs::connection::{AlternateStatus, RejectReason};
 pub use mlx_regs::infiniband::LogicalState;
 pub use port::{InfinibandCounters, InfinibandPort};
 pub use route::{Group, Route};

@@ -58,6 +58,8 @@ pub struct InfinibandPort {
     pub state: LogicalState,
     /// Its local address, which a manager gives it.
     pub lid: u16,
+    /// It has 2 to this power LIDs, from `lid` on.
+    pub lmc: u8,
     /// Its global address: the subnet's prefix, and its GUID.
     pub gid: Gid,
     /// Its own permanent name.
@@ -205,6 +207,7 @@ pub(super) async fn read_port(control: &mut Control) -> Result<InfinibandPort, E
     Ok(InfinibandPort {
         state: context.vport_state(),
         lid: context.lid(),
+        lmc: context.lmc() & 7,
         gid,
         guid: context.port_guid(),
         node_guid: context.node_guid(),

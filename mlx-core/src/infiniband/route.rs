@@ -4,8 +4,9 @@ use core::net::IpAddr;
 
 use mlx_regs::management::{MemberRecord, PathRecord};
 
+use super::addresses::DEFAULT_PARTITION;
 use super::read;
-use crate::rdma::{Endpoint, Gid, Path};
+use crate::rdma::{Endpoint, Gid, Origin, Path, SourceAddress};
 use crate::{Error, MacAddress};
 
 /// The bytes that an MTU's code stands for. Its top two bits are a selector.
@@ -34,7 +35,12 @@ pub struct Route {
     pub gid: Gid,
     /// On InfiniBand, its local address.
     pub lid: u16,
-    /// On RoCE, where frames go.
+    /// On InfiniBand, the LID of this port that packets come from, or 0 for its first.
+    pub source_lid: u16,
+    /// The key of its partition, with the top bit set.
+    #[doc(alias = "P_Key")]
+    pub partition: u16,
+    /// On RoCE, where frames go. If it is zero, the connection manager finds out.
     pub mac: MacAddress,
     /// The most payload in a packet, all the way.
     pub mtu: u16,
@@ -53,6 +59,30 @@ pub struct Route {
 }
 
 impl Route {
+    /// To the RoCE port with that address, whose neighbour the connection manager is to find.
+    pub fn to_ip(ip: IpAddr) -> Self {
+        Self::roce(ip, MacAddress([0; 6]))
+    }
+
+    pub(super) fn unknown() -> Self {
+        Self::to_ip(core::net::Ipv6Addr::UNSPECIFIED.into())
+    }
+
+    /// The way back to the sender of a datagram that came to `own`, at the LID with those low bits.
+    pub(super) fn back_to(origin: &Origin, own: &SourceAddress, path_bits: u8) -> Self {
+        let path_bits = u16::from(path_bits) & ((1 << own.lmc) - 1);
+        Self {
+            gid: origin.gid.unwrap_or_default(),
+            lid: origin.lid,
+            source_lid: if path_bits == 0 { 0 } else { own.lid | path_bits },
+            partition: own.partition,
+            mtu: own.mtu,
+            service_level: origin.service_level,
+            hop_limit: if origin.gid.is_some() { 64 } else { 0 },
+            ..Self::unknown()
+        }
+    }
+
     /// To the RoCE port with that address. `mac` is its own, or a router's.
     pub fn roce(ip: IpAddr, mac: MacAddress) -> Self {
         // Nobody tells the lifetime. Linux assumes this, 268 ms.
@@ -60,6 +90,8 @@ impl Route {
         Self {
             gid,
             lid: 0,
+            source_lid: 0,
+            partition: DEFAULT_PARTITION,
             mac,
             mtu,
             service_level: 0,
@@ -77,7 +109,14 @@ impl Route {
         (peer.gid, peer.lid, peer.mac, peer.mtu) = (self.gid, self.lid, self.mac, peer.mtu.min(self.mtu));
         let mut path = Path::to(peer).service_level(self.service_level).traffic_class(self.traffic_class);
         (path.rate, path.patience.timeout) = (self.rate, timeout(self.lifetime, self.lifetime));
+        path.is_resolved = self.mac.is_unicast();
+        path = if self.source_lid == 0 { path } else { path.source_lid(self.source_lid) };
         path.flow_label(self.flow_label).hop_limit(self.hop_limit).global(self.hop_limit > 1)
+    }
+
+    /// The same as [`of`](Self::of), from the very LID that the record names.
+    pub(super) fn between_lids(data: &[u8]) -> Result<Self, Error> {
+        Ok(Self { source_lid: read::<PathRecord>(data).slid(), ..Self::of(data)? })
     }
 
     pub(super) fn of(data: &[u8]) -> Result<Self, Error> {
@@ -85,6 +124,8 @@ impl Route {
         Ok(Self {
             gid: Gid(*record.dgid()),
             lid: record.dlid(),
+            source_lid: 0,
+            partition: record.pkey() | 0x8000,
             mac: MacAddress([0; 6]),
             mtu: checked_mtu(record.mtu())?,
             service_level: record.sl(),

@@ -330,6 +330,15 @@ impl Completions {
         removed
     }
 
+    /// Arms a queue that has no subscription, and so names the device's event queue. It has raised `events` so far.
+    pub(crate) fn arm_for_device(&self, hal: &impl Hal, events: u8) {
+        let arm = u32::from(CompletionArm::new(u32::from(events & 3), self.consumed));
+        self.ring.record::<{ record::COMPLETIONS_ARM }>().release(arm);
+        let doorbell = u64::from(arm) << 32 | u64::from(self.id.0);
+        // SAFETY: the page is this function's, and the device keeps its event queue's ring.
+        unsafe { self.doorbells.ring64::<{ offset::ARM_COMPLETIONS }>(hal, doorbell) };
+    }
+
     /// Notes that the card has stopped writing entries for this ring.
     pub(crate) fn mark_reset(&self) {
         self.membership.iter().for_each(Membership::mark_reset);

@@ -1,16 +1,19 @@
 //! What the `infiniband` module needs of addresses and queue pairs beyond the verbs.
 
 use mlx_regs::connection::ConnectRequest;
-use mlx_regs::queue_pair::{OptionalFields, SendingToSending, Service as Code};
+use mlx_regs::queue_pair::{OptionalFields, SendingToSending, Service as Code, ToError};
 
-use super::address::{find_partition, infiniband_source};
+use super::address::{Source, find_partition, infiniband_source};
+use super::books::Rdma;
+pub(crate) use super::queue_pair::completion::Landing;
 use crate::device::Control;
-use crate::dma::Lease;
+use crate::dma::{Lease, Use};
 use crate::hal::Hal;
 use crate::rdma::queue_pair::connect::size_for_datagrams;
 use crate::rdma::queue_pair::untyped::Receiving;
 use crate::rdma::{
-    Datagram, Domain, Idle, LocalAddress, Patience, QueuePair, QueuePairConfig, RdmaError, Reliable, Watch,
+    Completion, Datagram, Domain, Idle, LocalAddress, Patience, QueuePair, QueuePairConfig, RdmaError,
+    Reliable, Watch,
 };
 use crate::{Error, MacAddress};
 
@@ -18,6 +21,12 @@ impl QueuePairConfig<'_, Datagram> {
     /// Makes it the port's queue pair 0 or 1.
     pub(crate) const fn management(mut self, service: Code) -> Self {
         self.settings.management = Some(service);
+        self
+    }
+
+    /// Has its datagrams name queue pair 1 as their sender.
+    pub(crate) const fn sending_as_general_services(mut self) -> Self {
+        self.settings.sends_as = 1;
         self
     }
 }
@@ -34,6 +43,31 @@ impl LocalAddress {
     pub(crate) fn mac(&self) -> Option<MacAddress> {
         self.source.roce.then_some(self.source.mac)
     }
+
+    /// Keeps it in use, if it is of the same device as `domain`, and of the same time.
+    pub(crate) fn share_with(&self, domain: &Domain) -> Result<(Source, Use), Error> {
+        self.function.check_open()?;
+        domain
+            .is_on(&self.function)
+            .then(|| (self.source, self.lease.another_use()))
+            .ok_or(Error::WrongDevice)
+    }
+}
+
+impl<H: Hal, S, T> QueuePair<H, S, T> {
+    pub(crate) fn watch(&self) -> Watch {
+        self.untyped.life.watch()
+    }
+
+    pub(crate) fn source(&self) -> &Source {
+        &self.untyped.pair.source
+    }
+
+    /// Where the datagram that was last polled has landed.
+    pub(crate) fn landing(&self) -> Landing {
+        let received = self.untyped.pair.own.as_ref().and_then(|own| own.received.as_ref());
+        received.map(|it| it.landing).unwrap_or_default()
+    }
 }
 
 impl<H: Hal> QueuePair<H, Reliable, Idle> {
@@ -43,13 +77,10 @@ impl<H: Hal> QueuePair<H, Reliable, Idle> {
             self.untyped.pair.settings.patience(Patience { timeout, ..Patience::NONE });
         let (endpoint, mut offer) = (self.endpoint(), ConnectRequest::ZERO);
         offer.set_local_qpn(endpoint.queue_pair).set_starting_psn(endpoint.first_packet);
-        offer.set_responder_resources(endpoint.reads).set_primary_local_ack_timeout(timeout);
+        offer.set_responder_resources(endpoint.reads).set_initiator_depth(self.untyped.pair.settings.reads.0);
+        offer.primary_mut().set_local_ack_timeout(timeout);
         offer.set_retry_count(retries).set_rnr_retry_count(for_receiver);
         *offer.set_srq(matches!(self.untyped.pair.receives, Receiving::Shared { .. }))
-    }
-
-    pub(crate) fn watch(&self) -> Watch {
-        self.untyped.life.watch()
     }
 
     /// Under a connection manager, each side chooses where the other starts.
@@ -70,20 +101,40 @@ pub(crate) async fn early_address(control: &mut Control) -> Result<LocalAddress,
 }
 
 /// As in Linux, the first entry stands in for the default partition until there is one.
-async fn default_partition(control: &mut Control) -> Result<u16, Error> {
+pub(crate) async fn default_partition(control: &mut Control) -> Result<u16, Error> {
     match find_partition(control, u16::MAX).await {
         Err(Error::Rdma(RdmaError::NoSuchPartition(_))) => Ok(0),
         found => found,
     }
 }
 
-/// Fails if a manager has moved the default partition away from where `pair` has it.
-pub(crate) async fn check_partition<H: Hal>(
+/// Resets a queue pair, and opens it again at another index of the port's table of partitions.
+pub(crate) async fn reopen_in_partition<H: Hal>(
     control: &mut Control,
-    pair: &QueuePair<H, Datagram>,
+    queue_pair: &mut QueuePair<H, Datagram>,
+    index: u16,
+    returned: &mut impl FnMut(Completion),
 ) -> Result<(), Error> {
-    let is_in_place = default_partition(control).await? == pair.untyped.pair.source.partition_index;
-    is_in_place.then_some(()).ok_or(RdmaError::PartitionMoved.into())
+    queue_pair.untyped.pair.source.partition_index = index;
+    queue_pair.untyped.reset(control, returned).await?;
+    queue_pair.untyped.open(control, None).await
+}
+
+/// Moves a queue pair whose handle is alive to the error state, in which it flushes its requests.
+pub(crate) async fn stop_queue_pair(control: &mut Control, number: u32) -> Result<(), Error> {
+    control.check_answered()?;
+    control.run(ToError::default().set_qpn(number)).await
+}
+
+/// Fails if something has the function's queue pair 1.
+pub(crate) fn check_vacant(control: &Control) -> Result<(), Error> {
+    let holder = control.read_books::<Rdma>().and_then(|books| books.general_services.as_ref());
+    let reason = "the device has a Management already: share that, with add_address for further addresses";
+    Error::ensure(holder.is_none_or(Watch::is_dropped), reason)
+}
+
+pub(crate) fn occupy(control: &mut Control, holder: Watch) -> Result<(), Error> {
+    control.books::<Rdma>().map(|books| books.general_services = Some(holder))
 }
 
 pub(crate) async fn set_queue_key<H: Hal>(

@@ -67,7 +67,9 @@ pub use queue_pair::shared_completion::{SharedCompletionConfig, SharedCompletion
 pub use queue_pair::shared_receive::{SharedReceiveConfig, SharedReceiveQueue};
 pub use queue_pair::{Batch, QueuePair};
 #[cfg(feature = "infiniband")]
-pub(crate) use {address::PORT, address::path::Patience, queue_pair::life::Watch};
+pub(crate) use {
+    address::PORT, address::Source as SourceAddress, address::path::Patience, queue_pair::life::Watch,
+};
 
 pub use crate::device::QueuePairFault;
 pub use crate::dma::{

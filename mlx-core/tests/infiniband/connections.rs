@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use mlx_core::infiniband::{ConnectionEvent as Event, ConnectionId, RejectReason};
+use mlx_core::infiniband::{ConnectionEvent as Event, ConnectionId, ManagementConfig, RejectReason};
 use mlx_core::rdma::{
-    AddressConfig, CompletionSyndrome, Outcome, QueuePair, QueuePairConfig, RdmaError, Reliable, Request,
+    Access, AddressConfig, CompletionSyndrome, Idle, Outcome, QueuePair, QueuePairConfig, RdmaError,
+    Reliable, Request,
 };
 use mlx_core::{Error, MacAddress};
 use mlx_sim::{Impairment, Profile, SimHal};
@@ -17,7 +18,7 @@ use crate::{finish, on_one_switch};
 pub(crate) const PORT: u16 = 7174;
 
 /// The second host listens.
-fn on_each_link(test: impl Fn(&mut Subnet<'_>)) {
+pub(crate) fn on_each_link(test: impl Fn(&mut Subnet<'_>)) {
     let test = |subnet: &mut Subnet<'_>| {
         subnet.hosts[1].management.listen(PORT).unwrap();
         test(subnet);
@@ -143,19 +144,110 @@ fn a_request_on_roce_for_more_than_the_listeners_mtu_is_refused() {
     subnet.hosts[1].management.listen(PORT).unwrap();
     let (asking, _idle) = subnet.ask(PORT, &[]);
     assert_eq!(subnet.event(0), (asking, Event::Rejected(RejectReason::INVALID_MTU)));
+    let Host { management, .. } = &mut subnet.hosts[1];
+    let why = "refused 192.0.2.1:50000 at 192.0.2.2:7174: its path MTU is 4096, and this side's at most 1024";
+    assert_eq!(management.next_refusal().unwrap().to_string(), why);
+    assert_eq!((management.next_refusal(), management.next_event()), (None, None));
+    assert_eq!((management.counters().refused, subnet.hosts[0].management.counters().repeated), (1, 0));
+}
+
+#[test]
+fn a_second_management_is_refused_until_the_first_is_gone() {
+    on_each_link(|subnet| {
+        let Host { device, card, address, .. } = &mut subnet.hosts[1];
+        let config = address.as_ref().map_or(ManagementConfig::infiniband(), ManagementConfig::roce);
+        let error = device.create_management(config).on(card).unwrap_err();
+        assert!(error.to_string().contains("has a Management already"), "{error}");
+        let host = subnet.hosts.remove(1).with_room_for(3);
+        subnet.hosts.push(host);
+    });
+}
+
+#[test]
+fn a_disconnect_flushes_the_queue_pair_of_the_side_that_calls_it() {
+    on_each_link(|subnet| {
+        let mut ends = establish(subnet, [QueuePairConfig::reliable(); 2]);
+        for (host, (_, pair)) in subnet.hosts.iter().zip(&mut ends) {
+            pair.receive(7, host.device.create_buffers(1, 8).unwrap().next().unwrap()).unwrap();
+        }
+        for side in [0, 1] {
+            assert!(ends[side].1.poll().unwrap().is_none());
+            subnet.hosts[side].management.disconnect(ends[side].0).unwrap();
+            let flushed = subnet.until(|_| ends[side].1.poll().unwrap());
+            assert_eq!((flushed.id, flushed.outcome.unwrap_err().syndrome), (7, CompletionSyndrome::FLUSHED));
+            if side == 0 {
+                assert_eq!([subnet.event(0).1, subnet.event(1).1], [Event::Disconnected; 2]);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_queue_pair_is_stopped_at_the_latest_when_its_place_is_taken() {
+    on_each_link(|subnet| {
+        let [(asking, _client), (_, mut server)] = establish(subnet, [QueuePairConfig::reliable(); 2]);
+        server.receive(7, subnet.hosts[1].device.create_buffers(1, 8).unwrap().next().unwrap()).unwrap();
+        subnet.hosts[0].management.disconnect(asking).unwrap();
+        assert_eq!([subnet.event(0).1, subnet.event(1).1], [Event::Disconnected; 2]);
+        let _second = establish(subnet, [QueuePairConfig::reliable(); 2]);
+        assert!(server.poll().unwrap().is_none());
+        let _third = establish(subnet, [QueuePairConfig::reliable(); 2]);
+        assert_eq!(
+            server.poll().unwrap().unwrap().outcome.unwrap_err().syndrome,
+            CompletionSyndrome::FLUSHED
+        );
+    });
+}
+
+#[test]
+fn both_sides_learn_how_many_reads_the_other_has() {
+    on_each_link(|subnet| {
+        let plain = QueuePairConfig::reliable();
+        let ends = establish(subnet, [plain.reads(8).answered_reads(1), plain.reads(4).answered_reads(2)]);
+        let told = [0, 1].map(|side| subnet.hosts[side].management.peer(ends[side].0).unwrap());
+        assert_eq!(told.map(|peer| (peer.reads, peer.answered_reads)), [(1, 2), (8, 1)]);
+        assert_eq!(told.map(|peer| peer.queue_pair), [ends[1].1.number(), ends[0].1.number()]);
+
+        let [(_, mut client), _server] = ends;
+        let Host { device, card, domain, .. } = &mut subnet.hosts[1];
+        let memory = device.create_memory(8).unwrap();
+        let region = device.register(domain, &[memory.whole()], Access::REMOTE_READ).on(card).unwrap();
+        card.impair(Impairment::seeded(0).delay(Duration::from_millis(10)));
+        let start = card.now();
+        for mut buffer in subnet.hosts[0].device.create_buffers(8, 8).unwrap() {
+            buffer.set_len(8).unwrap();
+            client.post(Request::read(buffer, region.remote())).unwrap();
+        }
+        (0..8).for_each(|_| assert_eq!(subnet.until(|_| client.poll().unwrap()).outcome, Ok(Outcome::Done)));
+        // Two at a time, they take four round trips.
+        let time = subnet.hosts[1].card.now() - start;
+        assert!((40..60).contains(&time.as_millis()), "{time:?}");
+    });
 }
 
 /// A connection's id and queue pair on each host.
-type Ends = [(ConnectionId, QueuePair<SimHal, Reliable>); 2];
+pub(crate) type Ends = [(ConnectionId, QueuePair<SimHal, Reliable>); 2];
 
 /// Connects queue pairs that have these settings.
-fn establish(subnet: &mut Subnet<'_>, [client, server]: [QueuePairConfig<'_, Reliable>; 2]) -> Ends {
+pub(crate) fn establish(
+    subnet: &mut Subnet<'_>,
+    [client, server]: [QueuePairConfig<'_, Reliable>; 2],
+) -> Ends {
     let (route, idle) = (subnet.route(0, 1), subnet.hosts[0].create(client));
     let ends = (SocketAddr::new(ip(0), 50_000), SocketAddr::new(ip(1), PORT));
     let asking = subnet.hosts[0].management.connect(&idle, &route, ends, &[]).unwrap();
     let (asked, request) = subnet.event(1);
     assert!(matches!(request, Event::Requested { .. }), "{request:?}");
     let listening = subnet.hosts[1].create(server);
+    complete(subnet, (asking, idle), (asked, listening))
+}
+
+/// Has the second host accept, and the first confirm.
+pub(crate) fn complete(
+    subnet: &mut Subnet<'_>,
+    (asking, idle): (ConnectionId, QueuePair<SimHal, Reliable, Idle>),
+    (asked, listening): (ConnectionId, QueuePair<SimHal, Reliable, Idle>),
+) -> Ends {
     let Host { management, device, card, .. } = &mut subnet.hosts[1];
     let server = management.accept(device, asked, listening, &[]).on(card).unwrap();
     assert_eq!(subnet.event(0), (asking, Event::Accepted));

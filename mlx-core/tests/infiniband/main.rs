@@ -6,12 +6,17 @@
 mod bench_top;
 
 mod administration;
+mod alternates;
 mod cards;
 mod connections;
+mod crowds;
 mod ipoib;
 mod memory;
 mod migration;
+mod neighbours;
 mod rig;
+mod services;
+mod sleeping;
 mod subnet;
 
 use mlx_core::infiniband::fabric::Config;

@@ -78,6 +78,17 @@ impl<'m> Host<'m> {
         }
     }
 
+    /// Makes its management anew, for so many connections.
+    pub(crate) fn with_room_for(self, connections: usize) -> Self {
+        let Self { mut device, management, .. } = self;
+        drop(management);
+        let address = self.address.as_ref().filter(|_| device.info().is_ethernet());
+        let config =
+            address.map_or(ManagementConfig::infiniband(), ManagementConfig::roce).connections(connections);
+        let management = device.create_management(config).wait(&mut self.card.delay()).unwrap();
+        Self { device, management, ..self }
+    }
+
     pub(crate) fn manage(&mut self, memory: &'m mut [u8], config: fabric::Config) {
         self.manager = Some(Manager::new(memory, CAPACITY, config).unwrap());
     }
@@ -216,9 +227,7 @@ impl Subnet<'_> {
 
     pub(crate) fn route(&mut self, from: usize, to: usize) -> Route {
         let Some(&peer) = self.hosts[to].management.port() else {
-            let macs = [from, to].map(|host| MacAddress(self.hosts[host].card.mac()));
-            self.hosts[to].management.set_neighbour(ip(from), macs[0]);
-            return Route::roce(ip(to), macs[1]);
+            return Route::roce(ip(to), MacAddress(self.hosts[to].card.mac()));
         };
         let query = self.hosts[from].management.find_route(peer.gid).unwrap();
         self.answer(from, &query).unwrap()

@@ -8,7 +8,9 @@ use mlx_core::infiniband::fabric::{Address, Config, Event, Role, Routing, Transp
 use mlx_core::infiniband::fabric::{
     Congestion, Member, Membership, Policy, Ports, Problem, Protection, broadcast_group,
 };
-use mlx_core::infiniband::{IpoibConfig, LogicalState, ManagementConfig};
+use mlx_core::infiniband::{
+    ConnectConfig, ConnectionEvent, IpoibConfig, LogicalState, ManagementConfig, RejectReason,
+};
 use mlx_core::rdma::RdmaError;
 use mlx_sim::{Card, Fabric, Impairment, Profile};
 
@@ -180,8 +182,9 @@ fn management_and_interfaces_take_no_more_memory_than_they_say() {
 }
 
 #[test]
-fn a_new_management_follows_a_moved_partition_and_withdraws_old_claims() {
+fn a_management_follows_a_moved_partition_and_a_new_one_withdraws_old_claims() {
     on_one_switch(2, |subnet| {
+        let (route, stale) = (subnet.route(0, 1), subnet.hosts[0].idle());
         let mut request = SubnetPacket::ZERO;
         request.set_base_version(1).set_mgmt_class(ManagementClass::DIRECTED).set_class_version(1);
         request.set_method(Method::SET).set_attr_id(Attribute::PARTITION_TABLE);
@@ -190,8 +193,16 @@ fn a_new_management_follows_a_moved_partition_and_withdraws_old_claims() {
         let Host { management, device, card, manager, .. } = &mut subnet.hosts[0];
         *manager = None;
         management.send(Address::DIRECTED, &zerocopy::transmute!(request)).unwrap();
-        let outcome = (0..3).try_for_each(|_| management.serve(device).on(card));
+        (0..3).for_each(|_| management.serve(device).on(card).unwrap());
+        assert_eq!(management.counters().partition_moves, 1);
+        // The peer is no member of the partition that now has the first place.
+        let outcome = subnet.hosts[0].management.connect_with(&stale, ConnectConfig::to_service(&route, 1));
         assert_eq!(outcome, Err(RdmaError::PartitionMoved.into()));
+        subnet.hosts[0].address = None;
+        let idle = subnet.hosts[0].idle();
+        subnet.hosts[0].management.connect_with(&idle, ConnectConfig::to_service(&route, 1)).unwrap();
+        assert_eq!(subnet.event(0).1, ConnectionEvent::Rejected(RejectReason::INVALID_SERVICE_ID));
+        drop((idle, stale));
 
         let Host { management, mut device, card, domain, .. } = subnet.hosts.remove(0);
         drop((management, domain));

@@ -265,7 +265,7 @@ fn a_refusal_converts_to_a_boxed_error() {
         let idle = rig.a.idle(QueuePairConfig::reliable());
         let nobody = mlx_core::rdma::Endpoint::new(crate::rig::ip(9).into(), 1);
         let refused: Boxed = rig.a.device.connect(idle, nobody).on(&rig.a.card).unwrap_err().into();
-        assert!(refused.to_string().contains("MAC address"), "{refused}");
+        assert!(refused.to_string().contains("no ARP or neighbour solicitation"), "{refused}");
         let (mut pair, _peer) = rig.reliable();
         let refused: Boxed = pair.post(Request::send(&[0; 2000])).unwrap_err().into();
         assert!(refused.to_string().contains("2000"), "{refused}");

@@ -57,6 +57,8 @@ super::choices! {
     has_flow_counters: bool = [true, false], if current_ethernet;
     /// Flow entries and tables can be changed, and a table can name its successor.
     has_table_changes: bool = [true, false], if current_ethernet;
+    /// A flow entry can send a frame both to a TIR and on to a table (`nic_rx_multi_path_tirs`).
+    has_multi_path: bool = [true, false], if current_ethernet;
     /// Flow tables can match the IP version (`outer_ip_version`).
     has_ip_version: bool = [true, false], if current_ethernet;
 

@@ -23,6 +23,8 @@ super::choices! {
     fast_infiniband_link: bool = [true, false], if Profile::is_infiniband;
     /// A queue pair can keep to the rate of a slower path (`stat_rate_support`).
     static_rates: bool = [false, true], if Profile::is_infiniband;
+    /// A datagram queue pair can give 1 as its number, and so send for QP1 in another partition (`set_deth_sqpn`).
+    sends_for_qp1: bool = [false, true], if Profile::is_infiniband;
     /// The virtual port's list of unicast addresses starts with its own.
     lists_own_address: bool = [true, false], if Profile::is_virtual_function;
     /// How long after it has failed a queue pair completes the shared receive that it was filling, and says so

@@ -124,6 +124,7 @@ impl Capabilities {
             let mut receive = flow::receive_tables(profile.has_offloads());
             options.optional.adjust_steering(&mut receive);
             *this.steering = SteeringCapabilities::ZERO;
+            this.steering.set_nic_rx_multi_path_tirs(options.optional.has_multi_path);
             *this.steering.flow_table_properties_nic_receive_mut() = receive;
         }
         this
@@ -162,6 +163,10 @@ impl Capabilities {
 
     pub(crate) fn chooses_source_ports(&self) -> bool {
         self.offers_source_ports && !self.roce.sw_r_roce_src_udp_port()
+    }
+
+    pub(crate) fn has_multi_path(&self) -> bool {
+        self.steering.nic_rx_multi_path_tirs()
     }
 
     pub(crate) fn receive_tables(&self) -> &FlowTableCapabilities {

@@ -153,6 +153,13 @@ impl Model {
             actions.has(Action::COUNT) != entry.counters.is_empty(),
             "the counters do not fit the action",
         )?;
+        // Source: Linux 6.12, `fwd_next_prio_supported`.
+        let forks = entry.targets.iter().any(|target| matches!(target, Target::Table(_)))
+            && entry.targets.iter().any(|target| matches!(target, Target::Interface(_)));
+        ensure(
+            !forks || self.function.capabilities.has_multi_path(),
+            "a frame cannot go both to a TIR and to a table",
+        )?;
         // Linux refuses this itself.
         ensure(
             fate != Action::DROP || !actions.has(Action::MODIFY_HEADER),

@@ -27,6 +27,7 @@ pub(crate) fn assume_rdma(general: &mut GeneralCapabilities, profile: Profile, o
     general.set_umr_modify_atomic_disabled(!chosen.registers_atomics);
     if profile.is_infiniband() {
         general.set_port_type(PortType::INFINIBAND).set_ib_virt(chosen.ib_virt).set_roce(false);
+        general.set_set_deth_sqpn(chosen.sends_for_qp1);
         general.set_stat_rate_support(if chosen.static_rates { u16::MAX } else { 1 });
         general.set_cc_query_allowed(false).set_cc_modify_allowed(false);
         general

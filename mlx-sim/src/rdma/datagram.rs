@@ -30,6 +30,7 @@ impl Model {
         header.source = match pair.context.st() {
             Service::SUBNET_MANAGEMENT => 0,
             Service::GENERAL_MANAGEMENT => 1,
+            _ if pair.context.deth_sqpn() != 0 => pair.context.deth_sqpn(),
             _ => pair.number,
         };
         self.emit(pair, &path, header, payload);

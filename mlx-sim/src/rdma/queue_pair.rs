@@ -174,7 +174,7 @@ impl Model {
         ensure(
             !special
                 && context.offload_type() | context.ulp_stateless_offload_mode() == 0
-                && context.deth_sqpn() == 0,
+                && (context.deth_sqpn() == 0 || general.set_deth_sqpn() && context.st() == Service::DATAGRAM),
             "this kind of queue pair is not modelled",
         )?;
         // A card that may put data inside completions need not do so.

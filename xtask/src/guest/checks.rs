@@ -49,6 +49,12 @@ pub(crate) fn rdma_peers(context: &Context) -> Result<Outcome> {
     compare(context, "queue_pairs_and_regions", "MLX_VERBS_LOGS", &logs)
 }
 
+/// The connection manager and RoCE's neighbours against rdma_cm.
+pub(crate) fn connections(context: &Context) -> Result<Outcome> {
+    run(context, "connections.sh", &["cx4lx"; 2], &["--sim=--roce", "--sim=--strict"])?;
+    Ok(Outcome::Passed)
+}
+
 fn compare(context: &Context, test: &str, variable: &str, logs: &Path) -> Result<Outcome> {
     // With `--workspace`, here and below, cargo finds these tests built already.
     let command = cmd!(

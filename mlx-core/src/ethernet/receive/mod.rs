@@ -112,6 +112,14 @@ impl<H: Hal> ReceiveQueue<H> {
         Ok(self.state.ring.completions.arm(&*self.hal)? || self.posted() == 0)
     }
 
+    /// Has the next frame raise an event of the device's own, after so many earlier ones.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn arm_for_device(&mut self, events: u8) {
+        if self.state.ring.check_running().is_ok() {
+            self.state.ring.completions.arm_for_device(&*self.hal, events);
+        }
+    }
+
     /// The name of the queue in events.
     pub fn id(&self) -> QueueId {
         self.state.ring.completions.id()

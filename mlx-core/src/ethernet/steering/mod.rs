@@ -24,6 +24,8 @@ mod rss_config;
 mod rule;
 mod rule_table;
 pub(crate) mod rules;
+#[cfg(feature = "rdma")]
+pub(crate) mod tap;
 
 use mlx_regs::steering::FlowTableType;
 
@@ -72,6 +74,10 @@ pub(super) struct Steering {
     rules: Option<rule_table::Table>,
     chains: rules::Chains,
     admitted: admission::Admitted,
+    #[cfg(feature = "rdma")]
+    taps: Option<tap::Table>,
+    #[cfg(feature = "rdma")]
+    has_had_rules: bool,
     /// What this device has set port loopback to, if it has.
     pub(super) port_loopback: Option<bool>,
 }
@@ -79,7 +85,18 @@ pub(super) struct Steering {
 impl Books for Steering {
     fn new(platform: &Platform) -> Self {
         let (chains, admitted) = (rules::Chains::new(platform), admission::Admitted::new(platform));
-        Self { filters: [None, None], side: false, rules: None, chains, admitted, port_loopback: None }
+        Self {
+            filters: [None, None],
+            side: false,
+            rules: None,
+            chains,
+            admitted,
+            port_loopback: None,
+            #[cfg(feature = "rdma")]
+            taps: None,
+            #[cfg(feature = "rdma")]
+            has_had_rules: false,
+        }
     }
 }
 

@@ -1,230 +1,297 @@
-//! What each of a peer's messages does to a connection.
+//! What each of a peer's messages does to a connection that is there.
 
 use core::time::Duration;
 
 use mlx_fabric::Mad;
 use mlx_regs::connection::{
-    Concerning, ConnectDelay, ConnectMessage, ConnectReject, ConnectReply, ConnectRequest, Disconnect,
-    RejectReason,
+    AlternatePathReply, AlternateStatus, Concerning, ConnectDelay, ConnectMessage, ConnectReject,
+    ConnectReply, Disconnect, LoadAlternatePath, LookUpReply, LookUpStatus, RejectReason,
 };
 use mlx_regs::management::MadHeader;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::ConnectionEvent as Event;
-use super::messages::{self, CLASS_VERSION, RESPONSE_TIMEOUT, time};
-use super::table::{Connections, PATIENCE, Slot, State};
-use crate::infiniband::{ManagementCounters, PERMISSIVE, read, route};
-use crate::rdma::{Endpoint, Gid, Path, Patience};
+use super::messages::{self, CLASS_VERSION, LONGEST_WAIT, time};
+use super::slot::{PATIENCE, Pacing, Proposal, Slot, State};
+use super::table::Connections;
+use crate::infiniband::management::Books;
+use crate::infiniband::{Route, read, route};
+use crate::rdma::{Endpoint, Patience, SourceAddress};
 
-/// The longest that a peer can make this side wait for one message: 69 seconds, which Linux asks for.
-const LONGEST_WAIT: u8 = 24;
-
-/// A message, and the port that it has come to.
+/// A message, and how it has come.
 pub(super) struct Arrival<'a> {
     pub(super) mad: &'a Mad,
-    pub(super) from: Path,
-    /// On RoCE the LID is 0.
-    pub(super) own: (Gid, u16),
-    pub(super) mtu: u16,
+    /// The way back.
+    pub(super) from: Route,
+    /// The address that it was sent to.
+    pub(super) own: SourceAddress,
     pub(super) now: Duration,
 }
 
 impl Arrival<'_> {
-    fn header(&self) -> MadHeader {
+    pub(super) fn header(&self) -> MadHeader {
         read(self.mad)
     }
 
-    fn body<T: FromBytes + IntoBytes>(&self) -> T {
+    pub(super) fn body<T: FromBytes + IntoBytes>(&self) -> T {
         read(self.mad.split_at(MadHeader::SIZE).1)
     }
 
-    fn answer(&self, kind: ConnectMessage, body: &(impl IntoBytes + Immutable)) -> Option<Mad> {
-        Some(messages::datagram(kind, self.header().tid(), body))
-    }
-
-    fn refusal(&self, concerning: Concerning, reason: RejectReason) -> Option<Mad> {
-        let (ids, mut refusal): (Disconnect, _) = (self.body(), ConnectReject::ZERO);
-        refusal.set_local_comm_id(if concerning == Concerning::REQUEST { 0 } else { ids.remote_comm_id() });
-        refusal.set_remote_comm_id(ids.local_comm_id()).set_message_rejected(concerning);
-        self.answer(ConnectMessage::REJECT, refusal.set_reason(reason))
-    }
-
     /// RoCE has no LIDs.
-    fn is_from(&self, slot: &Slot) -> bool {
-        let (sender, peer) = (&self.from.peer, &slot.manager.peer);
-        slot.id != 0 && if sender.lid == 0 { sender.gid == peer.gid } else { sender.lid == peer.lid }
+    pub(super) fn is_from(&self, slot: &Slot) -> bool {
+        let is_its = |route: &Route| match self.from.lid {
+            0 => self.from.gid == route.gid,
+            lid => lid == route.lid,
+        };
+        slot.routes().chain([&slot.route]).any(is_its)
+    }
+
+    /// Whether `lid` is one of this port's.
+    pub(super) fn is_own(&self, lid: u16) -> bool {
+        self.own.roce || lid >> self.own.lmc == self.own.lid >> self.own.lmc
+    }
+}
+
+/// What is left to do after a message has been taken.
+enum Taken {
+    Done,
+    /// It has come before, or makes no sense now.
+    Unexpected,
+    /// The same, and the peer still lacks this side's confirmation.
+    Unconfirmed,
+    Crossed,
+}
+
+impl Connections {
+    pub(super) fn take(&mut self, arrival: &Arrival<'_>, books: &mut Books) {
+        let (kind, ids) = (ConnectMessage(arrival.header().attr_id().0), arrival.body::<Disconnect>());
+        if arrival.header().class_version() != CLASS_VERSION || kind.name().is_none() {
+            books.counters.malformed += 1;
+            return;
+        }
+        let (theirs, ours) = (ids.local_comm_id(), ids.remote_comm_id());
+        let index = match kind {
+            ConnectMessage::REQUEST => return self.take_request(arrival, books),
+            ConnectMessage::LOOK_UP => return self.take_look_up(arrival, books),
+            ConnectMessage::FOUND => self.index_of(arrival.body::<LookUpReply>().requestid()),
+            // Each side learns the other's id only from its first message.
+            ConnectMessage::REJECT if ours == 0 => {
+                self.request(&arrival.from, theirs, |it| arrival.is_from(it))
+            }
+            _ => self.index_of(ours),
+        };
+        let is_meant = |slot: &Slot| {
+            let has_ids = matches!(slot.state, State::Asking | State::LookingUp) || theirs == slot.remote_id;
+            // A proposal may come by the very path that it proposes.
+            let proposes = kind == ConnectMessage::ALTERNATE
+                && *arrival.body::<LoadAlternatePath>().local_port_gid() == slot.route.gid.0;
+            has_ids && (arrival.is_from(slot) || proposes && !slot.own.roce)
+        };
+        let index = index.filter(|&index| self.get(index).is_some_and(is_meant));
+        if kind == ConnectMessage::REPLY
+            && index.and_then(|it| self.get(it)).is_some_and(|it| it.state == State::Asking)
+        {
+            let reply: ConnectReply = arrival.body();
+            self.end_stale(arrival, reply.local_ca_guid(), reply.local_qpn());
+        }
+        let can_migrate = self.can_migrate;
+        let taken = index.and_then(|index| self.change(index, |slot| slot.take(kind, arrival, can_migrate)));
+        books.counters.unexpected += u64::from(!matches!(taken, Some(Taken::Done)));
+
+        let way = Route {
+            mac: index.and_then(|it| self.get(it)).map_or(arrival.from.mac, |it| it.route.mac),
+            ..arrival.from
+        };
+        let arrival = &Arrival { from: way, ..*arrival };
+        let back = *{ Disconnect::ZERO }.set_local_comm_id(ours).set_remote_comm_id(theirs);
+        let mut refusal: AlternatePathReply = read(back.as_bytes());
+        match (kind, taken) {
+            (ConnectMessage::REPLY, None) => {
+                let mut rejection: ConnectReject = read(back.as_bytes());
+                rejection.set_message_rejected(Concerning::REPLY).set_reason(RejectReason::INVALID_COMM_ID);
+                self.reply(arrival, ConnectMessage::REJECT, &rejection, books);
+            }
+            (ConnectMessage::DISCONNECT, None) => {
+                self.reply(arrival, ConnectMessage::DISCONNECTED, &back, books)
+            }
+            (ConnectMessage::ALTERNATE, None) => {
+                refusal.set_ar_status(AlternateStatus::INVALID_COMM_ID);
+                self.reply(arrival, ConnectMessage::ALTERNATE_REPLY, &refusal, books);
+            }
+            (_, Some(Taken::Crossed)) => {
+                refusal.set_ar_status(AlternateStatus::REJECT);
+                self.reply(arrival, ConnectMessage::ALTERNATE_REPLY, &refusal, books);
+            }
+            (_, Some(Taken::Unconfirmed)) => self.reply(arrival, ConnectMessage::READY, &back, books),
+            _ => {}
+        }
+    }
+
+    /// Sends an answer that is not to be repeated.
+    pub(super) fn reply(
+        &mut self,
+        arrival: &Arrival<'_>,
+        kind: ConnectMessage,
+        body: &(impl IntoBytes + Immutable),
+        books: &mut Books,
+    ) {
+        let write = |slot: &mut Slot| {
+            slot.tid = arrival.header().tid();
+            slot.say(kind, body, State::Closed);
+        };
+        books.counters.dropped += u64::from(!self.answer((arrival.own, arrival.from), write));
+    }
+
+    /// A peer that offers a queue pair again has forgotten what it had with it.
+    pub(super) fn end_stale(&mut self, arrival: &Arrival<'_>, guid: u64, pair: u32) {
+        while let Some(index) = self.with_pair(guid, pair, |slot| arrival.is_from(slot)) {
+            self.change(index, |slot| slot.fail(Event::Disconnected));
+        }
     }
 }
 
 impl Slot {
-    fn keep(&mut self, data: &[u8]) {
-        self.data = heapless::Vec::from_slice(data).unwrap_or_default();
-    }
-
-    fn last_said(&self) -> ConnectMessage {
-        ConnectMessage(read::<MadHeader>(&self.message).attr_id().0)
-    }
-
-    /// Asks the peer to wait for the program.
-    fn delay(&self, arrival: &Arrival<'_>, concerning: Concerning) -> Option<Mad> {
-        let mut delay = ConnectDelay::ZERO;
-        delay.set_local_comm_id(self.id).set_remote_comm_id(self.remote_id).set_message_mraed(concerning);
-        arrival.answer(ConnectMessage::DELAY, delay.set_service_timeout(LONGEST_WAIT))
-    }
-}
-
-impl Connections {
-    /// Takes a message, and returns an answer that is not to be repeated.
-    pub(super) fn take(&mut self, arrival: &Arrival<'_>, counters: &mut ManagementCounters) -> Option<Mad> {
-        let (kind, ids, now) =
-            (ConnectMessage(arrival.header().attr_id().0), arrival.body::<Disconnect>(), arrival.now);
-        if arrival.header().class_version() != CLASS_VERSION || kind.name().is_none() {
-            counters.malformed += 1;
-            return None;
-        } else if kind == ConnectMessage::REQUEST {
-            return self.take_request(arrival, counters);
-        }
-        // Each side learns the other's id only from its first message.
-        let is_meant = |slot: &&mut Slot| match (slot.state, ids.remote_comm_id()) {
-            (State::Asking, ours) => ours == slot.id,
-            (_, 0) => kind == ConnectMessage::REJECT && ids.local_comm_id() == slot.remote_id,
-            (_, ours) => ours == slot.id && ids.local_comm_id() == slot.remote_id,
-        };
-        let slot = self.slots.iter_mut().filter(|slot| arrival.is_from(slot)).find(is_meant);
-        let farewell = || {
-            let ids = *{ Disconnect::ZERO }
-                .set_local_comm_id(ids.remote_comm_id())
-                .set_remote_comm_id(ids.local_comm_id());
-            arrival.answer(ConnectMessage::DISCONNECTED, &ids)
-        };
-        let Some(slot) = slot else {
-            counters.unexpected += 1;
-            return match kind {
-                ConnectMessage::REPLY => arrival.refusal(Concerning::REPLY, RejectReason::INVALID_COMM_ID),
-                ConnectMessage::DISCONNECT => farewell(),
-                _ => None,
-            };
-        };
-        match (kind, slot.state) {
-            (ConnectMessage::REPLY, State::Asking) => {
-                let reply: ConnectReply = arrival.body();
-                (slot.remote_id, slot.guids.1) = (reply.local_comm_id(), reply.local_ca_guid());
-                (slot.path.peer.queue_pair, slot.path.peer.reads) =
-                    (reply.local_qpn(), reply.responder_resources());
-                (slot.first_packet, slot.due, slot.unsent) =
-                    (reply.starting_psn(), now.saturating_add(PATIENCE), false);
-                slot.path.patience = Patience {
-                    timeout: route::timeout(slot.lifetime, reply.target_ack_delay()),
-                    retries: None,
-                    receiver_retries: Some(reply.rnr_retry_count()),
-                };
-                (slot.state, slot.news) = (State::Answered, Some(Event::Accepted));
-                slot.keep(reply.private_data());
+    fn take(&mut self, kind: ConnectMessage, arrival: &Arrival<'_>, can_migrate: bool) -> Taken {
+        let proposal = self.proposal.map(|it| it.0);
+        match (kind, self.state) {
+            // The peer cannot answer what has yet to be sent.
+            (_, State::Asking | State::LookingUp) if self.pacing == Pacing::Queued => {
+                return Taken::Unexpected;
             }
+            (ConnectMessage::REPLY, State::Asking) => self.take_reply(&arrival.body(), arrival.now),
             (ConnectMessage::READY, State::Accepted) => {
-                (slot.state, slot.news) = (State::Established, Some(Event::Established));
+                self.fall_silent();
+                (self.state, self.news) = (State::Established, Some(Event::Established));
             }
-            (ConnectMessage::DELAY, State::Asking | State::Accepted) if slot.retries > 0 => {
-                let wait = time(arrival.body::<ConnectDelay>().service_timeout().min(LONGEST_WAIT));
-                // Each costs a retry, so that a peer cannot hold the connection for ever.
-                (slot.retries, slot.due) = (slot.retries - 1, now.saturating_add(wait + slot.interval));
-            }
-            (ConnectMessage::REJECT, state) if state != State::Closed => {
-                let rejection: ConnectReject = arrival.body();
-                slot.keep(rejection.private_data());
-                slot.close(Event::Rejected(rejection.reason()), now);
-            }
-            (ConnectMessage::DISCONNECT, State::Accepted | State::Established | State::Closing)
-                if ids.remote_qpn_eecn() == slot.own_pair =>
-            {
-                slot.close(Event::Disconnected, now);
-                return farewell();
-            }
-            (ConnectMessage::DISCONNECTED, State::Closing) => slot.close(Event::Disconnected, now),
-            // What is left has come before, so our answer may have been lost.
-            repeated => {
-                counters.unexpected += 1;
-                match repeated {
-                    (ConnectMessage::REPLY, State::Answered) => {
-                        return slot.delay(arrival, Concerning::REPLY);
-                    }
-                    (ConnectMessage::REPLY, _) => {
-                        slot.unsent |=
-                            matches!(slot.last_said(), ConnectMessage::READY | ConnectMessage::REJECT);
-                    }
-                    (ConnectMessage::DISCONNECT, State::Closed) => return farewell(),
-                    _ => {}
+            (ConnectMessage::DELAY, state) if !self.is_delayed && self.pacing != Pacing::Queued => {
+                let delay: ConnectDelay = arrival.body();
+                match (delay.message_mraed(), state, proposal) {
+                    (Concerning::REQUEST, State::Asking, _)
+                    | (Concerning::REPLY, State::Accepted, _)
+                    | (Concerning::OTHER, _, Some(Proposal::Sent)) => self.fall_silent(),
+                    _ => return Taken::Unexpected,
                 }
+                let wait = time(delay.service_timeout().min(LONGEST_WAIT));
+                (self.is_delayed, self.due) = (true, arrival.now.saturating_add(wait + self.interval));
             }
+            (ConnectMessage::REJECT, state)
+                if !matches!(state, State::Closed | State::LookingUp | State::LookedUp) =>
+            {
+                let rejection: ConnectReject = arrival.body();
+                self.keep(rejection.private_data());
+                self.fail(Event::Rejected(rejection.reason()));
+            }
+            (
+                ConnectMessage::DISCONNECT,
+                state @ (State::Accepted | State::Established | State::Closing | State::Closed),
+            ) if arrival.body::<Disconnect>().remote_qpn_eecn() == self.own_pair => {
+                if state != State::Closed {
+                    self.close(Event::Disconnected);
+                }
+                (self.tid, self.manager) = (arrival.header().tid(), arrival.from);
+                self.say(ConnectMessage::DISCONNECTED, &self.ids(), State::Closed);
+                return if state == State::Closed { Taken::Unexpected } else { Taken::Done };
+            }
+            (ConnectMessage::DISCONNECTED, State::Closing) => self.close(Event::Disconnected),
+            (ConnectMessage::FOUND, State::LookingUp) => self.take_finding(&arrival.body()),
+            (ConnectMessage::ALTERNATE, State::Established) => {
+                return self.take_proposal(arrival, can_migrate);
+            }
+            (ConnectMessage::ALTERNATE_REPLY, State::Established) if arrival.header().tid() == self.tid => {
+                let Some((Proposal::Sent, route)) = self.proposal else { return Taken::Unexpected };
+                self.fall_silent();
+                (self.proposal, self.news_of_alternate) =
+                    match arrival.body::<AlternatePathReply>().ar_status() {
+                        AlternateStatus::SUCCESS => {
+                            (Some((Proposal::Granted, route)), Some(Event::AlternateAccepted))
+                        }
+                        status => (None, Some(Event::AlternateRefused(Some(status)))),
+                    };
+            }
+            // It has come before, so our answer may have been lost.
+            (ConnectMessage::REPLY, state) => {
+                match state {
+                    State::Established if self.last_said() == ConnectMessage::READY => self.unsent = true,
+                    State::Established => return Taken::Unconfirmed,
+                    State::Answered => self.delay(Concerning::REPLY),
+                    _ => self.unsent |= self.last_said() == ConnectMessage::REJECT,
+                }
+                return Taken::Unexpected;
+            }
+            _ => return Taken::Unexpected,
         }
-        None
+        Taken::Done
     }
 
-    fn take_request(&mut self, arrival: &Arrival<'_>, counters: &mut ManagementCounters) -> Option<Mad> {
-        let (request, now): (ConnectRequest, _) = (arrival.body(), arrival.now);
-        let is_same_peer =
-            |slot: &&mut Slot| arrival.is_from(slot) && slot.guids.1 == request.local_ca_guid();
-        let mut known = self.slots.iter_mut().filter(is_same_peer);
-        if let Some(slot) =
-            known.find(|slot| (slot.remote_id, slot.tid) == (request.local_comm_id(), arrival.header().tid()))
-        {
-            counters.unexpected += 1;
-            slot.unsent |= slot.state == State::Accepted || slot.last_said() == ConnectMessage::REJECT;
-            return slot.delay(arrival, Concerning::REQUEST).filter(|_| slot.state == State::Asked);
+    fn take_reply(&mut self, reply: &ConnectReply, now: Duration) {
+        (self.remote_id, self.guids.1, self.peer_pair) =
+            (reply.local_comm_id(), reply.local_ca_guid(), reply.local_qpn());
+        self.peer_reads = (reply.initiator_depth(), reply.responder_resources());
+        (self.first_packets.0, self.due) = (reply.starting_psn(), now.saturating_add(PATIENCE));
+        self.patience = Patience {
+            timeout: route::timeout(self.route.lifetime, reply.target_ack_delay()),
+            retries: None,
+            receiver_retries: Some(reply.rnr_retry_count()),
+        };
+        if reply.failover_accepted() != 0 && self.alternate.take().is_some() {
+            let status = if reply.failover_accepted() == 1 {
+                AlternateStatus::UNSUPPORTED
+            } else {
+                AlternateStatus::REJECT
+            };
+            self.news_of_alternate = Some(Event::AlternateRefused(Some(status)));
         }
+        (self.state, self.news) = (State::Answered, Some(Event::Accepted));
+        self.fall_silent();
+        self.keep(reply.private_data());
+    }
 
-        let refuse = |reason| arrival.refusal(Concerning::REQUEST, reason);
-        let Some((from, to)) =
-            messages::ends(&request).filter(|ends| self.listening.contains(&ends.1.port()))
-        else {
-            return refuse(RejectReason::INVALID_SERVICE_ID);
-        };
-        let Some(route) =
-            messages::route_back(&request, arrival.from.peer.lid).filter(|route| route.mtu <= arrival.mtu)
-        else {
-            return refuse(RejectReason::INVALID_MTU);
-        };
-        if request.transport_service_type() != 0 {
-            return refuse(RejectReason::INVALID_TRANSPORT_TYPE);
-        } else if *request.primary_remote_port_gid() != arrival.own.0.0 {
-            return refuse(RejectReason::INVALID_GID);
-        } else if arrival.own.1 != 0
-            && ![arrival.own.1, PERMISSIVE].contains(&request.primary_remote_port_lid())
-        {
-            // It is a further LID of this port (LMC), and our packets would come from the first.
-            return refuse(RejectReason::INVALID_LID);
-        } else if request.partition_key() << 1 != u16::MAX << 1 || request.alternate_local_port_lid() != 0 {
-            return refuse(RejectReason::UNSUPPORTED);
+    fn take_finding(&mut self, reply: &LookUpReply) {
+        let mut peer = Endpoint::new(self.route.gid, reply.qpn());
+        (peer.queue_key, peer.mtu, self.peer_pair) = (reply.q_key(), self.route.mtu, reply.qpn());
+        self.keep(reply.private_data());
+        self.close(match reply.status() {
+            LookUpStatus::SUCCESS => Event::Found(self.route.to(peer)),
+            LookUpStatus::UNSUPPORTED => Event::Rejected(RejectReason::INVALID_SERVICE_ID),
+            LookUpStatus::REJECT => Event::Rejected(RejectReason::CONSUMER_DEFINED),
+            LookUpStatus::NO_QP => Event::Rejected(RejectReason::NO_RESOURCES),
+            _ => Event::Rejected(RejectReason::UNSUPPORTED),
+        });
+    }
+
+    fn take_proposal(&mut self, arrival: &Arrival<'_>, can_migrate: bool) -> Taken {
+        let (proposal, tid): (LoadAlternatePath, _) = (arrival.body(), arrival.header().tid());
+        match self.proposal {
+            Some((Proposal::Sent | Proposal::Granted, _)) => return Taken::Crossed,
+            Some((Proposal::Received, _)) if tid == self.tid => {
+                self.manager = arrival.from;
+                self.delay(Concerning::OTHER);
+                return Taken::Unexpected;
+            }
+            None if tid == self.tid && self.last_said() == ConnectMessage::ALTERNATE_REPLY => {
+                (self.manager, self.unsent) = (arrival.from, true);
+                return Taken::Unexpected;
+            }
+            _ => (self.tid, self.manager) = (tid, arrival.from),
         }
-
-        // A peer that offers a queue pair again has forgotten what it had with it.
-        let is_stale = |slot: &&mut Slot| {
-            slot.state != State::Closed && slot.path.peer.queue_pair == request.local_qpn()
-        };
-        self.slots
-            .iter_mut()
-            .filter(is_same_peer)
-            .filter(is_stale)
-            .for_each(|slot| slot.close(Event::Disconnected, now));
-
-        let Some(slot) = self.vacancy() else { return refuse(RejectReason::NO_RESOURCES) };
-        let mut peer = Endpoint::new(route.gid, request.local_qpn());
-        (peer.mtu, peer.reads) = (route.mtu, request.responder_resources());
-        (slot.remote_id, slot.guids.1, slot.tid) =
-            (request.local_comm_id(), request.local_ca_guid(), arrival.header().tid());
-        (slot.manager, slot.path) = (arrival.from, route.to(peer));
-        slot.path.peer.mac = arrival.from.peer.mac;
-        slot.path.patience = Patience {
-            timeout: request.primary_local_ack_timeout(),
-            retries: Some(request.retry_count()),
-            receiver_retries: Some(request.rnr_retry_count()),
-        };
-        (slot.first_packet, slot.peer_reads) = (request.starting_psn(), request.initiator_depth());
-        slot.interval =
-            time(request.local_cm_response_timeout().clamp(RESPONSE_TIMEOUT - 4, RESPONSE_TIMEOUT + 2));
-        (slot.retries, slot.due) = (request.max_cm_retries(), now.saturating_add(PATIENCE));
-        (slot.state, slot.news) = (State::Asked, Some(Event::Requested { from, to, gid: route.gid }));
-        slot.keep(request.private_data());
-        None
+        let route = messages::route_back(
+            &messages::proposed(&proposal),
+            &Route { mtu: self.route.mtu, ..arrival.from },
+        );
+        if !can_migrate || self.owner.is_some() {
+            self.answer_proposal(AlternateStatus::UNSUPPORTED);
+        } else if proposal.remote_qpn_eecn() != self.own_pair {
+            self.answer_proposal(AlternateStatus::INVALID_QPN_EECN);
+        } else if *proposal.remote_port_gid() != self.own.gid.0 || route.gid != self.route.gid {
+            self.answer_proposal(AlternateStatus::INVALID_GID);
+        } else if !arrival.is_own(route.source_lid) {
+            self.answer_proposal(AlternateStatus::INVALID_LID);
+        } else {
+            self.fall_silent();
+            (self.proposal, self.due) =
+                (Some((Proposal::Received, route)), arrival.now.saturating_add(PATIENCE));
+            self.news_of_alternate = Some(Event::AlternateProposed);
+        }
+        Taken::Done
     }
 }

@@ -1,25 +1,23 @@
 //! Writing and reading the connection manager's messages.
 
-use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use core::time::Duration;
 
 use mlx_fabric::Mad;
-use mlx_regs::connection::{ConnectMessage, ConnectReply, ConnectRequest};
+use mlx_regs::connection::{ConnectMessage, ConnectPath, ConnectReply, ConnectRequest, LoadAlternatePath};
 use mlx_regs::management::{Attribute, MadHeader, ManagementClass, Method};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::Error;
 use crate::infiniband::management::OWN_QUEUE_KEY;
-use crate::infiniband::route::mtu_bytes;
 use crate::infiniband::{PERMISSIVE, Route, read};
-use crate::rdma::{Endpoint, Gid, Path, RdmaError};
+use crate::rdma::{Endpoint, Gid, Path, RdmaError, SourceAddress};
 
 pub(super) const CLASS_VERSION: u8 = 2;
 /// How long either side waits for the other's message, about a second, and how often it tries again.
 pub(super) const RESPONSE_TIMEOUT: u8 = 18;
 pub(super) const RETRIES: u8 = 15;
-/// The services that stand for TCP's ports, in rdma_cm.
-const PORT_SPACE: u64 = 0x0106 << 16;
+/// The longest that a peer can make this side wait for one message: 69 seconds, which Linux asks for.
+pub(super) const LONGEST_WAIT: u8 = 24;
 
 pub(super) const fn time(code: u8) -> Duration {
     Duration::from_nanos(4096 << (code & 0x1f))
@@ -53,82 +51,64 @@ pub(super) fn to_manager(route: &Route) -> Path {
     route.to(peer)
 }
 
-fn address_bytes(address: SocketAddr) -> [u8; 16] {
-    match address.ip() {
-        IpAddr::V4(ip) => u128::from(ip.to_bits()).to_be_bytes(),
-        IpAddr::V6(ip) => ip.octets(),
+/// A route from `own`, as a peer is told of it.
+pub(super) fn path(own: &SourceAddress, route: &Route, timeout: u8) -> ConnectPath {
+    let (mut path, is_local) = (ConnectPath::ZERO, route.hop_limit <= 1);
+    let own_lid = if route.source_lid == 0 { own.lid } else { route.source_lid };
+    let (own_lid, lid) = if is_local { (own_lid, route.lid) } else { (PERMISSIVE, PERMISSIVE) };
+    path.set_subnet_local(is_local).set_local_port_lid(own_lid).set_remote_port_lid(lid);
+    (*path.local_port_gid_mut(), *path.remote_port_gid_mut()) = (own.gid.0, route.gid.0);
+    path.set_flow_label(route.flow_label)
+        .set_traffic_class(route.traffic_class)
+        .set_hop_limit(route.hop_limit);
+    *path.set_sl(route.service_level).set_packet_rate(route.rate).set_local_ack_timeout(timeout)
+}
+
+/// The way back along a path that a peer has told of, in a message that came by `arrival`.
+pub(super) fn route_back(path: &ConnectPath, arrival: &Route) -> Route {
+    // RoCE, which has no LIDs, always passes routers.
+    let is_local = path.subnet_local() && arrival.lid != 0;
+    Route {
+        gid: Gid(*path.local_port_gid()),
+        lid: if is_local { path.local_port_lid() } else { arrival.lid },
+        source_lid: if is_local { path.remote_port_lid() } else { arrival.source_lid },
+        service_level: path.sl(),
+        traffic_class: path.traffic_class(),
+        flow_label: path.flow_label(),
+        hop_limit: if is_local { 0 } else { path.hop_limit().max(2) },
+        rate: path.packet_rate(),
+        lifetime: path.local_ack_timeout().saturating_sub(1),
+        ..*arrival
     }
 }
 
-/// Adds the route and the addresses to a queue pair's offer.
-pub(super) fn request(
-    mut offer: ConnectRequest,
-    own: Endpoint,
-    lid: u16,
-    route: &Route,
-    (from, to): (SocketAddr, SocketAddr),
-    data: &[u8],
-) -> Result<ConnectRequest, Error> {
-    RdmaError::check_address(from.is_ipv4() == to.is_ipv4(), "one side is IPv4, the other IPv6")?;
-    RdmaError::check_address(route.mtu >= 256, "a route's MTU is at least 256")?;
-    offer.set_service_id(PORT_SPACE | u64::from(to.port())).set_partition_key(0xffff);
-    offer.set_remote_cm_response_timeout(RESPONSE_TIMEOUT).set_local_cm_response_timeout(RESPONSE_TIMEOUT);
-    offer.set_max_cm_retries(RETRIES).set_path_packet_payload_mtu(route.mtu.min(own.mtu).ilog2() as u8 - 7);
+/// Copies a path between a request and a proposal, which have its fields in different places.
+macro_rules! copy_path {
+    ($from:expr, $to:expr) => {{
+        let (from, mut to) = ($from, $to);
+        to.set_local_port_lid(from.local_port_lid()).set_remote_port_lid(from.remote_port_lid());
+        (*to.local_port_gid_mut(), *to.remote_port_gid_mut()) =
+            (*from.local_port_gid(), *from.remote_port_gid());
+        to.set_flow_label(from.flow_label())
+            .set_traffic_class(from.traffic_class())
+            .set_hop_limit(from.hop_limit());
+        to.set_packet_rate(from.packet_rate()).set_sl(from.sl()).set_subnet_local(from.subnet_local());
+        *to.set_local_ack_timeout(from.local_ack_timeout())
+    }};
+}
 
-    let is_local = route.hop_limit <= 1;
-    let (own_lid, lid) = if is_local { (lid, route.lid) } else { (PERMISSIVE, PERMISSIVE) };
-    offer
-        .set_primary_subnet_local(is_local)
-        .set_primary_local_port_lid(own_lid)
-        .set_primary_remote_port_lid(lid);
-    (*offer.primary_local_port_gid_mut(), *offer.primary_remote_port_gid_mut()) = (own.gid.0, route.gid.0);
-    offer.set_primary_flow_label(route.flow_label).set_primary_traffic_class(route.traffic_class);
-    offer.set_primary_hop_limit(route.hop_limit).set_primary_sl(route.service_level);
-    *offer.set_primary_packet_rate(route.rate).private_data_mut() = padded(data)?;
+pub(super) fn proposal(path: &ConnectPath) -> LoadAlternatePath {
+    copy_path!(path, LoadAlternatePath::ZERO)
+}
 
-    let header =
-        offer.ip_header_mut().set_ip_version(if from.is_ipv4() { 4 } else { 6 }).set_port(from.port());
-    (*header.src_addr_mut(), *header.dst_addr_mut()) = (address_bytes(from), address_bytes(to));
-    Ok(offer)
+pub(super) fn proposed(proposal: &LoadAlternatePath) -> ConnectPath {
+    copy_path!(proposal, ConnectPath::ZERO)
 }
 
 pub(super) fn reply(offer: &ConnectRequest, data: &[u8]) -> Result<ConnectReply, Error> {
     let mut reply = ConnectReply::ZERO;
     reply.set_local_qpn(offer.local_qpn()).set_starting_psn(offer.starting_psn()).set_srq(offer.srq());
-    reply.set_responder_resources(offer.responder_resources()).set_rnr_retry_count(offer.rnr_retry_count());
-    *reply.private_data_mut() = padded(data)?;
+    reply.set_responder_resources(offer.responder_resources()).set_initiator_depth(offer.initiator_depth());
+    *reply.set_rnr_retry_count(offer.rnr_retry_count()).private_data_mut() = padded(data)?;
     Ok(reply)
-}
-
-/// The IP addresses and ports of a request, if it is for a port at all.
-pub(super) fn ends(request: &ConnectRequest) -> Option<(SocketAddr, SocketAddr)> {
-    let header = request.ip_header();
-    let ip = |bytes: &[u8; 16]| match header.ip_version() {
-        4 => Some(IpAddr::from(Ipv4Addr::from_bits(u128::from_be_bytes(*bytes) as u32))),
-        6 => Some(Ipv6Addr::from(*bytes).into()),
-        _ => None,
-    };
-    (request.service_id() & !0xffff == PORT_SPACE && header.cma_version() == 0).then_some(())?;
-    Some((
-        (ip(header.src_addr())?, header.port()).into(),
-        (ip(header.dst_addr())?, request.service_id() as u16).into(),
-    ))
-}
-
-/// The way back to the sender of a request, which came from `lid`.
-pub(super) fn route_back(request: &ConnectRequest, lid: u16) -> Option<Route> {
-    let is_local = request.primary_subnet_local();
-    Some(Route {
-        gid: Gid(*request.primary_local_port_gid()),
-        lid: if is_local { request.primary_local_port_lid() } else { lid },
-        mac: crate::MacAddress([0; 6]),
-        mtu: mtu_bytes(request.path_packet_payload_mtu())?,
-        service_level: request.primary_sl(),
-        traffic_class: request.primary_traffic_class(),
-        flow_label: request.primary_flow_label(),
-        // RoCE, which has no LIDs, always passes routers.
-        hop_limit: if is_local && lid != 0 { 0 } else { request.primary_hop_limit().max(2) },
-        rate: request.primary_packet_rate(),
-        lifetime: request.primary_local_ack_timeout().saturating_sub(1),
-    })
 }

@@ -1,53 +1,41 @@
-//! The connection manager (CM), which connects reliable queue pairs by IP address and port as rdma_cm does.
+//! The connection manager (CM), which connects reliable queue pairs by IP address and port as rdma_cm does, or by
+//! service id.
+//!
+//! A `Slot` is one connection's state machine. The table keeps slots in lists by what they wait for, so that the work
+//! of a call does not grow with their number.
 
+mod alternate;
+mod datagram;
+mod event;
 mod incoming;
+mod lists;
 mod messages;
+mod requests;
+mod service;
+mod slot;
 mod table;
+mod traffic;
+mod waiting;
 
-use core::net::{IpAddr, SocketAddr};
+use core::net::{IpAddr, Ipv6Addr, SocketAddr};
+use core::time::Duration;
 
-use mlx_fabric::Mad;
-use mlx_regs::connection::RejectReason;
+use mlx_regs::connection::{ConnectMessage, RejectReason};
 
-pub(super) use self::table::Connections;
-use self::table::State;
+pub use self::datagram::DATAGRAM_PORT_KEY;
+pub use self::event::{ConnectionEvent, ConnectionId, Peer, Refusal};
+use self::messages::{RESPONSE_TIMEOUT, RETRIES};
+use self::service::CONNECTION_PORTS;
+pub use self::service::{ConnectConfig, Listener};
+use self::slot::{Pacing, Slot, State};
+use self::table::MOST_LISTENERS;
+pub(super) use self::table::{Connections, Refusals};
 use super::management::Management;
-use super::{ConnectionEvent as Event, Route, route};
+use super::{Route, route};
 use crate::hal::Hal;
-use crate::rdma::{Gid, Idle, Path, QueuePair, RdmaError, Refused, Reliable};
+use crate::operation::take_turns;
+use crate::rdma::{Gid, Idle, QueuePair, RdmaError, Refused, Reliable, SourceAddress, Watch};
 use crate::{Device, Error, MacAddress};
-
-/// A connection, from its request to its end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-pub struct ConnectionId(u32);
-
-/// What has become of a connection. One that has ended before an event was taken reports only its end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ConnectionEvent {
-    /// A peer asks for a connection. [`accept`](Management::accept) or [`reject`](Management::reject) it
-    /// within a minute.
-    #[non_exhaustive]
-    Requested {
-        /// The peer's IP address and port, as it gives them.
-        from: SocketAddr,
-        /// What it asks for. Only the port has been checked.
-        to: SocketAddr,
-        /// The address of its own port.
-        gid: Gid,
-    },
-    /// The peer has accepted. [`confirm`](Management::confirm) or `reject` that within a minute.
-    Accepted,
-    /// The peer has confirmed an accepted connection, and so can be sent to.
-    Established,
-    /// The peer has refused, or given up.
-    Rejected(RejectReason),
-    /// The peer did not answer, or this side did not.
-    TimedOut,
-    /// The connection is over. As in librdmacm, its queue pair is the program's to reset or drop.
-    Disconnected,
-}
 
 type Unconnected<H> = QueuePair<H, Reliable, Idle>;
 type Outcome<H> = Result<QueuePair<H, Reliable>, Refused<Unconnected<H>>>;
@@ -57,37 +45,49 @@ type Outcome<H> = Result<QueuePair<H, Reliable>, Refused<Unconnected<H>>>;
 ///
 /// A connection ends when its queue pair is dropped or reset, as if by [`disconnect`](Self::disconnect).
 impl<H: Hal> Management<H> {
-    /// Takes requests for this port number, one of up to eight. Others are refused, which on RoCE reaches only
-    /// a peer that [`set_neighbour`](Self::set_neighbour) has named.
+    /// Takes requests for this port number, whichever IP address they name.
     pub fn listen(&mut self, port: u16) -> Result<(), Error> {
-        self.stop_listening(port);
-        let ports = &mut self.connections.listening;
-        ports.push(port).map_err(|_| Error::Full { what: "ports to listen on", capacity: ports.capacity() })
+        self.listen_for(any_address(port))
     }
 
     /// Undoes [`listen`](Self::listen). Connections stay.
     pub fn stop_listening(&mut self, port: u16) {
-        self.connections.listening.retain(|&other| other != port);
+        self.stop_listening_for(any_address(port));
     }
 
-    /// On RoCE, says where frames to a peer go, which the card does not tell. A request can be answered only
-    /// once that is known, so call this at the latest on [`Requested`](Event::Requested). A connection keeps its
+    /// Takes the requests that `listener` describes, as one of up to 64. Others are [refused](Self::next_refusal).
+    pub fn listen_for(&mut self, listener: Listener) -> Result<(), Error> {
+        self.listen_as(listener, None)
+    }
+
+    /// Undoes [`listen_for`](Self::listen_for). Connections stay.
+    pub fn stop_listening_for(&mut self, listener: Listener) {
+        self.connections.listeners.retain(|other| other.0 != listener);
+    }
+
+    /// With an `owner`, the events are that's alone, and the listener and its connections end with it.
+    pub(super) fn listen_as(&mut self, listener: Listener, owner: Option<Watch>) -> Result<(), Error> {
+        self.stop_listening_for(listener);
+        Error::check_room("listeners", self.connections.listeners.len() + 1, MOST_LISTENERS)?;
+        self.connections.listeners.push_or_grow((listener, owner))
+    }
+
+    /// On RoCE, says where frames to a peer go, in place of ARP and neighbour discovery. A connection keeps its
     /// peer's. For requests to come, the last 16 are kept.
     pub fn set_neighbour(&mut self, ip: IpAddr, mac: MacAddress) {
-        let (gid, neighbours) = (Gid::from(ip), &mut self.books.neighbours);
-        neighbours.retain(|neighbour| neighbour.0 != gid);
-        if neighbours.is_full() {
-            neighbours.pop_front();
+        let gid = Gid::from(ip);
+        if self.books.set_neighbour(gid, mac) {
+            self.connections.change_each(
+                |slot| slot.route.gid == gid,
+                |slot| (slot.route.mac, slot.obstacle) = (mac, None),
+            );
         }
-        let _ = neighbours.push_back((gid, mac));
-        self.connections.redirect(gid, mac);
     }
 
-    /// Asks the listener at `to`, which `route` leads to, for a connection to `queue_pair`. The request is repeated
-    /// for 17 seconds, or longer on a slow route. `from` is this side's IP address and port, and the listener gets up to 56 bytes of `data`.
+    /// Asks the listener at `to`, which `route` leads to, for a connection to `queue_pair`. `from` is this side's IP
+    /// address and port, and the listener gets up to 56 bytes of `data`.
     ///
-    /// It proposes the lesser of the route's MTU and the queue pair's. If the listener refuses that with
-    /// [`RejectReason::INVALID_MTU`], lower [`Route::mtu`] and ask again.
+    /// It is short for [`connect_with`](Self::connect_with).
     pub fn connect(
         &mut self,
         queue_pair: &Unconnected<H>,
@@ -95,22 +95,68 @@ impl<H: Hal> Management<H> {
         (from, to): (SocketAddr, SocketAddr),
         data: &[u8],
     ) -> Result<ConnectionId, Error> {
-        if !self.is_active() {
-            return Err(RdmaError::PortInactive.into());
-        }
-        self.general.pair.destination(messages::to_manager(route))?;
-        let own = self.own_port();
-        RdmaError::check_address(queue_pair.endpoint().gid == own.0, ANOTHER_ADDRESS)?;
-        let offer = queue_pair.offer(route::timeout(route.lifetime, self.connections.delay));
-        let request = messages::request(offer, queue_pair.endpoint(), own.1, route, (from, to), data)?;
-        let route = Route { mac: self.complete(messages::to_manager(route)).peer.mac, ..*route };
-        let id = self.connections.request(request, (&route, queue_pair.watch()), self.platform.now())?;
+        self.connect_with(queue_pair, ConnectConfig::to_port(route, (from, to)).data(data))
+    }
+
+    /// Asks a listener for a connection to `queue_pair`. Up to 32 requests to a peer are under way at once, and the
+    /// others wait their turn. Each is repeated for 18 seconds, or longer on a slow route.
+    ///
+    /// It proposes the lesser of the route's MTU and the queue pair's. If the listener refuses that with
+    /// [`RejectReason::INVALID_MTU`], lower [`Route::mtu`] and ask again.
+    pub fn connect_with(
+        &mut self,
+        queue_pair: &Unconnected<H>,
+        config: ConnectConfig<'_>,
+    ) -> Result<ConnectionId, Error> {
+        self.connect_as(queue_pair, config, None)
+    }
+
+    pub(super) fn connect_as(
+        &mut self,
+        queue_pair: &Unconnected<H>,
+        config: ConnectConfig<'_>,
+        owner: Option<Watch>,
+    ) -> Result<ConnectionId, Error> {
+        let (own, route) = self.check_way(queue_pair, config.route)?;
+        let alternate = config.alternate.map(|it| self.check_alternate(&own, &route, it)).transpose()?;
+        let (service, data) = config.encode(CONNECTION_PORTS)?;
+        let offer_for =
+            |route: &Route| queue_pair.offer(route::timeout(route.lifetime, self.connections.delay));
+        let path =
+            |route: &Route| messages::path(&own, route, offer_for(route).primary().local_ack_timeout());
+        let mut request = offer_for(&route);
+        *request.primary_mut() = path(&route);
+        alternate.iter().for_each(|route| *request.alternate_mut() = path(route));
+        *request.set_service_id(service).set_partition_key(own.partition).private_data_mut() = data;
+        request
+            .set_remote_cm_response_timeout(RESPONSE_TIMEOUT)
+            .set_local_cm_response_timeout(RESPONSE_TIMEOUT);
+        request.set_max_cm_retries(RETRIES).set_path_packet_payload_mtu(route.mtu.ilog2() as u8 - 7);
+        request.set_initiator_depth(request.initiator_depth().min(self.connections.most_reads));
+        let id = self.connections.open((own, route), |slot| {
+            request.set_local_comm_id(slot.id).set_local_ca_guid(slot.guids.0);
+            (slot.service, slot.alternate, slot.owner) = (service, alternate, owner);
+            (slot.own_pair, slot.first_packets.1) = (request.local_qpn(), request.starting_psn());
+            slot.watched = Some(queue_pair.watch());
+            slot.patience.timeout = route::timeout(route.lifetime, route.lifetime);
+            slot.ask(ConnectMessage::REQUEST, &request, State::Asking);
+        })?;
         self.send_connection_messages().map(|()| id)
     }
 
     /// The next thing that has happened to a connection.
-    pub fn next_event(&mut self) -> Option<(ConnectionId, Event)> {
-        self.connections.next_event()
+    pub fn next_event(&mut self) -> Option<(ConnectionId, ConnectionEvent)> {
+        self.connections.next_event(None)
+    }
+
+    #[expect(dead_code, reason = "for IPoIB's connected mode")]
+    pub(super) fn next_event_of(&mut self, owner: &Watch) -> Option<(ConnectionId, ConnectionEvent)> {
+        self.connections.next_event(Some(owner))
+    }
+
+    /// The next of the last eight requests that were refused without an event, and why.
+    pub fn next_refusal(&mut self) -> Option<Refusal> {
+        self.books.refusals.pop_front()
     }
 
     /// What the peer sent with its request, acceptance or rejection, padded with zeros. Read it with the event.
@@ -118,8 +164,15 @@ impl<H: Hal> Management<H> {
         self.connections.find(connection).map_or(&[], |slot| &slot.data)
     }
 
+    /// The other side of a connection, until a later one takes its place.
+    pub fn peer(&self, connection: ConnectionId) -> Option<Peer> {
+        let &Slot { route, own, service, peer_pair, peer_reads: (reads, answered_reads), .. } =
+            self.connections.find(connection)?;
+        Some(Peer { route, own_gid: own.gid, service, queue_pair: peer_pair, reads, answered_reads })
+    }
+
     /// Connects `queue_pair` to a peer that has asked, and sends it up to 196 bytes of `data`. Post receives
-    /// first, and send only after [`Established`](Event::Established), or after a message has come.
+    /// first, and send only after [`Established`](ConnectionEvent::Established), or after a message has come.
     pub async fn accept(
         &mut self,
         device: &mut Device<H>,
@@ -127,13 +180,24 @@ impl<H: Hal> Management<H> {
         queue_pair: Unconnected<H>,
         data: &[u8],
     ) -> Outcome<H> {
-        let offer = queue_pair.offer(0);
-        let reply = match messages::reply(&offer, data) {
+        let mut reply = match messages::reply(&queue_pair.offer(0), data) {
             Ok(reply) => reply,
             Err(error) => return Err(Refused { error, returned: queue_pair }),
         };
         let ready = self.open(device, connection, State::Asked, queue_pair).await?;
-        self.connections.accept(connection, reply, self.platform.now());
+        let (now, Connections { most_reads, delay, .. }) = (self.platform.now(), &self.connections);
+        reply.set_initiator_depth(reply.initiator_depth().min(*most_reads)).set_target_ack_delay(*delay);
+        self.connections.change(connection.index(), |slot| {
+            reply
+                .set_local_comm_id(slot.id)
+                .set_remote_comm_id(slot.remote_id)
+                .set_local_ca_guid(slot.guids.0);
+            reply.set_responder_resources(reply.responder_resources().min(slot.peer_reads.0));
+            reply.set_initiator_depth(reply.initiator_depth().min(slot.peer_reads.1));
+            reply.set_failover_accepted(slot.alternate.is_none().into());
+            slot.say(ConnectMessage::REPLY, &reply, State::Accepted);
+            (slot.is_connected, slot.news, slot.due) = (true, None, now.saturating_add(slot.interval));
+        });
         self.send_soon();
         Ok(ready)
     }
@@ -146,29 +210,86 @@ impl<H: Hal> Management<H> {
         queue_pair: Unconnected<H>,
     ) -> Outcome<H> {
         let ready = self.open(device, connection, State::Answered, queue_pair).await?;
-        self.connections.confirm(connection);
+        self.connections.change(connection.index(), |slot| {
+            slot.is_connected = true;
+            slot.say(ConnectMessage::READY, &slot.ids(), State::Established);
+        });
         self.send_soon();
         Ok(ready)
     }
 
-    /// Refuses a request or an acceptance, and sends the peer up to 148 bytes of `data`.
+    /// Refuses a request or an acceptance, and sends the peer up to 148 bytes of `data`; or a look-up, with 136.
     pub fn reject(&mut self, connection: ConnectionId, data: &[u8]) -> Result<(), Error> {
-        let now = self.platform.now();
-        let slot = self.connections.waiting(connection, &[State::Asked, State::Answered])?;
-        slot.reject(RejectReason::CONSUMER_DEFINED, messages::padded(data)?, now);
+        if self.connections.find(connection).is_some_and(|slot| slot.state == State::LookedUp) {
+            messages::padded::<136>(data)?;
+        }
+        let (data, states) = (messages::padded(data)?, [State::Asked, State::Answered, State::LookedUp]);
+        self.connections
+            .in_state(connection, &states, |slot| slot.reject(RejectReason::CONSUMER_DEFINED, data))?;
         self.send_connection_messages()
     }
 
     /// Ends a connection in any state, which frees its place. One that was accepted or confirmed reports
-    /// [`Disconnected`](Event::Disconnected) once the peer knows.
+    /// [`Disconnected`](ConnectionEvent::Disconnected) once the peer knows.
+    ///
+    /// As `rdma_disconnect` does, it moves the queue pair to the error state, at the next [`serve`](Self::serve):
+    /// what is posted completes as flushed, and the peer reaches no more memory. Call it when the peer's
+    /// `Disconnected` comes, too, to have that done on this side.
     pub fn disconnect(&mut self, connection: ConnectionId) -> Result<(), Error> {
-        self.connections.disconnect(connection, self.platform.now());
+        if self.connections.find(connection).is_some() {
+            self.connections.change(connection.index(), Slot::disconnect);
+        }
         self.send_connection_messages()
     }
 
-    /// The port's GID and LID.
-    fn own_port(&self) -> (Gid, u16) {
-        self.port().map_or((self.general.pair.endpoint().gid, 0), |port| (port.gid, port.lid))
+    /// Ends every connection, and serves until the peers know, or none has been heard for four seconds.
+    ///
+    /// Dropping a management tells the peers too, but only once, and only as many as the card takes at once.
+    pub async fn close(mut self, device: &mut Device<H>) -> Result<(), Error> {
+        const SILENCE: Duration = Duration::from_secs(4);
+        self.connections.listeners.retain(|_| false);
+        self.connections.change_each(
+            |slot| !slot.is_over(),
+            |slot| {
+                slot.disconnect();
+                (slot.retries, slot.owner) = (slot.retries.min(3), None);
+            },
+        );
+        let mut heard = (self.counters().received, self.platform.now());
+        loop {
+            self.serve(device).await?;
+            while self.next_event().is_some() {}
+            let now = (self.counters().received, self.platform.now());
+            heard = if now.0 == heard.0 { heard } else { now };
+            if self.connections.is_empty() || now.1.saturating_sub(heard.1) > SILENCE {
+                return Ok(());
+            }
+            take_turns().await;
+        }
+    }
+
+    /// The address that a queue pair asks from, and the route as it can use it.
+    fn check_way<S, T>(
+        &self,
+        queue_pair: &QueuePair<H, S, T>,
+        route: &Route,
+    ) -> Result<(SourceAddress, Route), Error> {
+        if !self.is_active() {
+            return Err(RdmaError::PortInactive.into());
+        }
+        let own = self.books.address(queue_pair.source()).ok_or(RdmaError::BadAddress(ANOTHER_ADDRESS))?;
+        check_address(&own, queue_pair)?;
+        RdmaError::check_address(
+            route.partition == own.partition,
+            "the route is in another partition than the queue pair",
+        )?;
+        RdmaError::check_address(route.mtu >= 256, "a route's MTU is at least 256")?;
+        let mtu = 1 << route.mtu.min(queue_pair.endpoint().mtu).ilog2();
+        let route = Route { mac: self.books.neighbour(route.gid).unwrap_or(route.mac), mtu, ..*route };
+        // Without a MAC address, any will do to check the rest.
+        let mac = if route.mac == MacAddress([0; 6]) { own.mac } else { route.mac };
+        messages::to_manager(&Route { mac, ..route }).destination(&own)?;
+        Ok((own, route))
     }
 
     async fn open(
@@ -178,44 +299,57 @@ impl<H: Hal> Management<H> {
         state: State,
         mut queue_pair: Unconnected<H>,
     ) -> Outcome<H> {
-        let (own, gid) = (queue_pair.endpoint(), self.own_port().0);
-        let terms = RdmaError::check_address(own.gid == gid, ANOTHER_ADDRESS)
-            .and_then(|()| self.connections.waiting(connection, &[state])?.terms(&own, queue_pair.watch()));
-        match terms {
-            Ok((path, first_packet)) => {
-                queue_pair.start_at(first_packet);
-                device.connect(queue_pair, path).await
-            }
-            Err(error) => Err(Refused { error: error.into(), returned: queue_pair }),
-        }
+        let terms = self.connections.in_state(connection, &[state], |slot| {
+            check_address(&self.books.address(&slot.own).unwrap_or(slot.own), &queue_pair)?;
+            slot.take_queue_pair(&queue_pair.endpoint(), queue_pair.watch())?;
+            Ok((slot.path(&slot.route), slot.first_packets.0))
+        });
+        let (path, first_packet) = match terms.and_then(|terms| terms) {
+            Ok(terms) => terms,
+            Err(error) => return Err(Refused { error: error.into(), returned: queue_pair }),
+        };
+        queue_pair.start_at(first_packet);
+        let mut ready = device.connect(queue_pair, path).await?;
+        self.arm_first_alternate(device, connection, &mut ready).await;
+        Ok(ready)
     }
 
     /// For a caller who is owed a queue pair. A failure shows at the next `serve`.
     fn send_soon(&mut self) {
         let _ = self.send_connection_messages();
     }
+}
 
-    pub(super) fn take_connection_message(&mut self, mad: &Mad, mut from: Path) -> Result<(), Error> {
-        // On RoCE, a peer that has a connection is reached the way that it is there, unless the program has said more.
-        let known = self.connections.slots.iter().map(|slot| slot.manager.peer);
-        let mut known = known.filter(|peer| peer.gid == from.peer.gid && peer.mac != from.peer.mac);
-        from.peer.mac = known.next().map_or(from.peer.mac, |peer| peer.mac);
-        let from = self.complete(from);
-        let mtu = self.port().map_or(self.general.pair.endpoint().mtu, |port| port.mtu);
-        let arrival = incoming::Arrival { mad, from, own: self.own_port(), mtu, now: self.platform.now() };
-        let answer = self.connections.take(&arrival, &mut self.books.counters);
-        answer.map_or(Ok(()), |answer| self.post(from, &answer))
-    }
-
-    pub(super) fn send_connection_messages(&mut self) -> Result<(), Error> {
-        let (now, mut next) = (self.platform.now(), 0);
-        while self.general.spare() > 0
-            && let Some((to, mad)) = self.connections.next_due(&mut next, now, &mut self.books.counters)
-        {
-            self.post(to, &mad)?;
+impl<H: Hal> Drop for Management<H> {
+    /// As Linux does when a program ends, it tells each peer once, and waits for nothing.
+    fn drop(&mut self) {
+        if self.connections.is_empty() {
+            return;
         }
-        Ok(())
+        self.connections.change_each(
+            |slot| !slot.is_over(),
+            |slot| {
+                slot.disconnect();
+                slot.pacing = Pacing::Free;
+            },
+        );
+        while self.send_connection_messages().is_ok() && self.general.spare() == 0 && self.general.reclaim() {
+        }
     }
+}
+
+fn any_address(port: u16) -> Listener {
+    Listener::Port((Ipv6Addr::UNSPECIFIED, port).into())
+}
+
+fn check_address<H: Hal, S, T>(
+    own: &SourceAddress,
+    queue_pair: &QueuePair<H, S, T>,
+) -> Result<(), RdmaError> {
+    let source = queue_pair.source();
+    RdmaError::check_address(own.is(source) && own.gid == source.gid, ANOTHER_ADDRESS)?;
+    // Another partition may have that place by now.
+    (own.partition_index == source.partition_index).then_some(()).ok_or(RdmaError::PartitionMoved)
 }
 
 const ANOTHER_ADDRESS: &str = "the queue pair is not on the address that the connection manager has";

@@ -73,7 +73,7 @@ impl<'a> IpoibConfig<'a> {
     const fn lane(&self) -> Shape<'a> {
         // The broadcast group says what the key is.
         let config = QueuePairConfig::datagram(0);
-        Shape { config, depth: self.depth, bytes: BUFFER_BYTES, events: self.events }
+        Shape { config, depth: self.depth, receives: self.depth, bytes: BUFFER_BYTES, events: self.events }
     }
 }
 

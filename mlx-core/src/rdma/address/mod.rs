@@ -1,6 +1,7 @@
 //! The addresses that this port sends from.
 
 pub(super) mod endpoint;
+pub(crate) mod neighbours;
 pub(super) mod path;
 pub(crate) mod port;
 
@@ -12,7 +13,7 @@ use mlx_regs::capability::CapabilityPage;
 use mlx_regs::infiniband::LogicalState;
 
 use super::memory::domain::{check_current, require_rdma};
-use crate::device::{Control, Kind, Owner, Recovery, field};
+use crate::device::{Control, Id, Kind, Owner, Recovery, field};
 use crate::dma::{Claim, Lease, Shared, Use};
 use crate::ethernet::steering::admission;
 use crate::hal::Hal;
@@ -52,7 +53,7 @@ fn switch_roce(on: bool) -> ModifyVport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AddressConfig {
-    /// RoCE v2 from an IPv4 or IPv6 address. The card answers no ARP or neighbour solicitation for it.
+    /// RoCE v2 from an IPv4 or IPv6 address.
     Roce(IpAddr),
     /// The same, within the VLAN of that id.
     RoceVlan(IpAddr, u16),
@@ -81,6 +82,10 @@ pub(crate) struct Source {
     /// The port has 2 to this power LIDs.
     pub(crate) lmc: u8,
     pub(crate) partition_index: u16,
+    /// The partition's key, as a full member has it.
+    pub(crate) partition: u16,
+    /// The VLAN's id, or 0.
+    pub(crate) vlan: u16,
     /// Whether every packet needs a global route header.
     pub(crate) global: bool,
     pub(crate) mtu: u16,
@@ -90,11 +95,21 @@ pub(crate) struct Source {
     pub(crate) rates: u16,
 }
 
+impl Source {
+    /// Whether both are one address. A port has one in each partition, whatever its GID and LID become.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.partition == other.partition && (!self.roce || (self.gid, self.vlan) == (other.gid, other.vlan))
+    }
+}
+
 impl LocalAddress {
-    /// The memory that one takes. An InfiniBand port with room for more than 128 partitions needs 10 bytes for
+    /// The memory that one takes at most. That is the first on RoCE, with the queues for ARP and neighbour discovery.
+    pub const MEMORY: MemoryNeeds = Self::ENTRY_MEMORY.plus(neighbours::MEMORY);
+
+    /// The memory that any other takes. An InfiniBand port with room for more than 128 partitions needs 10 bytes for
     /// each further one, while it is created.
-    pub const MEMORY: MemoryNeeds =
-        MemoryNeeds::private(128 * size_of::<u16>(), 2).plus(MemoryNeeds::objects(3));
+    pub const ENTRY_MEMORY: MemoryNeeds =
+        MemoryNeeds::private(128 * size_of::<u16>() + 128, 2).plus(MemoryNeeds::objects(3));
 
     /// The global address.
     pub fn gid(&self) -> Gid {
@@ -131,21 +146,28 @@ impl<H: Hal> Device<H> {
     ///
     /// On RoCE this fills an entry of the GID table. From then on the card keeps UDP port 4791 for itself,
     /// and lets the function's own MAC address in whatever the filter says. Ethernet queues get all other traffic
-    /// as before. The path MTU follows from the port's MTU.
+    /// as before. The path MTU follows from the port's MTU. The device [answers](Self::find_neighbour) ARP or
+    /// neighbour solicitations for the address.
     pub async fn create_address(&mut self, config: AddressConfig) -> Result<LocalAddress, Error> {
         let mtu = self.mtu();
         require_rdma(self.info())?;
         let control = self.control().await;
         let lease = Lease::new(&control.platform, ())?;
-        let source = match config {
+        let (source, entry) = match config {
             AddressConfig::Roce(ip) => add_roce(control, lease.claim(), ip.into(), None, mtu).await,
             AddressConfig::RoceVlan(ip, id) => {
                 add_roce(control, lease.claim(), ip.into(), Some(id), mtu).await
             }
-            AddressConfig::Infiniband => query_infiniband(control, u16::MAX).await,
-            AddressConfig::InfinibandPartition(key) => query_infiniband(control, key).await,
+            AddressConfig::Infiniband => query_infiniband(control, u16::MAX).await.map(|it| (it, None)),
+            AddressConfig::InfinibandPartition(key) => {
+                query_infiniband(control, key).await.map(|it| (it, None))
+            }
         }?;
-        Ok(LocalAddress { lease, function: control.function.clone(), source })
+        let address = LocalAddress { lease, function: control.function.clone(), source };
+        if let Some(entry) = entry {
+            neighbours::add(self, &address, entry).await?;
+        }
+        Ok(address)
     }
 }
 
@@ -161,7 +183,7 @@ async fn add_roce(
     gid: Gid,
     vlan: Option<u16>,
     mtu: usize,
-) -> Result<Source, Error> {
+) -> Result<(Source, Option<Id>), Error> {
     /// IPv6, UDP, the longest transport headers and the checksum, as Linux counts them.
     const HEADERS: usize = 40 + 8 + 12 + 4 + 28 + 4;
     Error::require(control.info.is_ethernet(), "RoCE, as its port is set to InfiniBand (port_type)")?;
@@ -201,8 +223,8 @@ async fn add_roce(
     address.set_vlan_valid(vlan.is_some()).set_vlan_id(vlan.unwrap_or(0)).set_roce_version(RoceVersion::V2);
     address.set_roce_l3_type(if ip.is_ipv4() { RoceNetwork::IPV4 } else { RoceNetwork::IPV6 });
     *address.source_l3_address_mut() = gid.0;
-    control.create(&ADDRESS, claim, &command).await?;
-    Ok(Source {
+    let entry = control.create(&ADDRESS, claim, &command).await?.id;
+    let source = Source {
         roce: true,
         gid,
         gid_index: free as u8,
@@ -210,11 +232,14 @@ async fn add_roce(
         lid: 0,
         lmc: 0,
         partition_index: 0,
+        partition: u16::MAX,
+        vlan: vlan.unwrap_or(0),
         global: true,
         mtu,
         has_real_time,
         rates: control.info.general.stat_rate_support(),
-    })
+    };
+    Ok((source, Some(entry)))
 }
 
 /// The port's address as it is now, in the first partition, and whether the port is active.
@@ -231,6 +256,8 @@ pub(crate) async fn infiniband_source(control: &mut Control) -> Result<(Source, 
         lid,
         lmc,
         partition_index: 0,
+        partition: u16::MAX,
+        vlan: 0,
         global,
         mtu,
         has_real_time: control.info.general.sq_ts_format() != 0,
@@ -243,7 +270,8 @@ async fn query_infiniband(control: &mut Control, partition: u16) -> Result<Sourc
     let (source, true) = infiniband_source(control).await? else {
         return Err(RdmaError::PortInactive.into());
     };
-    Ok(Source { partition_index: find_partition(control, partition).await?, ..source })
+    let partition_index = find_partition(control, partition).await?;
+    Ok(Source { partition_index, partition: partition | FULL_MEMBER, ..source })
 }
 
 /// The partition's place in the port's table: as a full member if the port is one.

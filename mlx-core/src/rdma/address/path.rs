@@ -25,6 +25,8 @@ pub struct Path {
     /// InfiniBand's code for the rate of the slowest link, or 0.
     pub(crate) rate: u8,
     pub(crate) patience: Patience,
+    /// Whether the MAC address is known to be the next hop's, and not just the peer's own.
+    pub(crate) is_resolved: bool,
 }
 
 /// What a path and its peer ask of a reliable queue pair, in the card's codes.
@@ -53,6 +55,7 @@ impl Path {
             source_lid: None,
             rate: 0,
             patience: Patience::NONE,
+            is_resolved: false,
         }
     }
 

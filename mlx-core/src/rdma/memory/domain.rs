@@ -66,6 +66,11 @@ impl Domain {
     pub const MEMORY: MemoryNeeds =
         MemoryNeeds::private(Shared::<Keyring>::BYTES, 2).plus(MemoryNeeds::objects(2));
 
+    #[cfg(feature = "infiniband")]
+    pub(crate) fn is_on(&self, function: &Shared<Function>) -> bool {
+        self.function.is(function)
+    }
+
     pub(crate) fn enter(&self, control: &Control) -> Result<InDomain, Error> {
         check_current(control, &self.function)?;
         Ok(InDomain {

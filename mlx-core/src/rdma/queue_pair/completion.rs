@@ -100,3 +100,14 @@ pub struct Origin {
     /// The service level on InfiniBand; on RoCE the priority of its VLAN tag, or 0.
     pub service_level: u8,
 }
+
+/// Which of the port's addresses a datagram came to. Only queue pair 1 has several, and needs to know.
+#[derive(Clone, Copy, Default)]
+#[cfg_attr(not(feature = "infiniband"), expect(dead_code))]
+pub(crate) struct Landing {
+    pub(crate) gid: Gid,
+    /// Its P_Key on InfiniBand; on RoCE its VLAN tag, or 0.
+    pub(crate) tag: u16,
+    /// The low bits of its LID.
+    pub(crate) path_bits: u8,
+}

@@ -50,6 +50,10 @@ pub(crate) struct Settings {
     pub(crate) chosen: (bool, bool),
     /// The service of a datagram queue pair that is the port's number 0 or 1.
     pub(crate) management: Option<Code>,
+    /// The number that its datagrams give in place of its own, or 0.
+    pub(crate) sends_as: u8,
+    /// The most reads that it asks for at once, and that it answers.
+    pub(crate) reads: (u8, u8),
 }
 
 impl Settings {
@@ -128,6 +132,8 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
             receiver_delay: delay_code(Duration::from_millis(10)),
             chosen: (false, false),
             management: None,
+            sends_as: 0,
+            reads: (u8::MAX, u8::MAX),
         };
         Self {
             settings,
@@ -266,6 +272,21 @@ impl QueuePairConfig<'_, Reliable> {
     pub const fn retry(mut self, timeout: Duration, retries: u8) -> Self {
         (self.settings.timeout, self.settings.retries) = (timeout_code(timeout), retries);
         self.settings.chosen.0 = true;
+        self
+    }
+
+    /// The most reads and atomic operations that it has under way, rounded down to a power of two. The peer and the
+    /// card may allow fewer. The default is all that they do.
+    #[doc(alias = "max_rd_atomic", alias = "initiator_depth")]
+    pub const fn reads(mut self, most: u8) -> Self {
+        self.settings.reads.0 = most;
+        self
+    }
+
+    /// The most that the peer is told that it may have under way. The default is all that the card allows.
+    #[doc(alias = "max_dest_rd_atomic", alias = "responder_resources")]
+    pub const fn answered_reads(mut self, most: u8) -> Self {
+        self.settings.reads.1 = most;
         self
     }
 

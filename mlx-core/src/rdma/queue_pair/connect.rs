@@ -14,8 +14,8 @@ use super::members::{self, Members};
 use super::untyped::{Pair, Receiving, UntypedQueuePair};
 use crate::device::{Control, Kind, Recovery, field};
 use crate::hal::Hal;
-use crate::rdma::address::PORT;
 use crate::rdma::address::path::Patience;
+use crate::rdma::address::{PORT, neighbours};
 use crate::rdma::memory::domain::check_current;
 use crate::rdma::{Access, Completion, CompletionSyndrome, Endpoint, Path};
 use crate::{Error, Operation, QueueError};
@@ -42,8 +42,15 @@ impl<H: Hal> UntypedQueuePair<H> {
     /// Makes it ready to receive and send: along `path`, unless it is for datagrams.
     pub(crate) async fn open(&mut self, control: &mut Control, path: Option<Path>) -> Result<(), Error> {
         let (number, pair) = (self.pair.sends.number, &mut *self.pair);
-        let connection = path.map(|path| pair.connection(&path)).transpose()?;
         pair.check_changeable(control)?;
+        let connection = match path {
+            Some(path) => {
+                let source = pair.source;
+                let path = neighbours::complete(control, &source, path).await?;
+                Some(pair.connection(&path)?)
+            }
+            None => None,
+        };
         pair.check_fresh(&*self.hal, &control.platform).await?;
         Members::of(control)?.note_receiving(number);
         control.run(&pair.start_receiving(control, connection.as_ref())).await?;
@@ -158,7 +165,7 @@ impl Pair {
             size_for_datagrams(context);
         }
         if self.settings.service == Code::RELIABLE {
-            context.set_log_rra_max(self.endpoint.reads.max(1).ilog2() as u8);
+            context.set_log_rra_max(self.endpoint.reads.next_power_of_two().ilog2() as u8);
             self.grant(context.set_min_rnr_nak(self.settings.receiver_delay));
             command.set_opt_param_mask(
                 OptionalFields::REMOTE_READ | OptionalFields::REMOTE_WRITE | OptionalFields::REMOTE_ATOMIC,
@@ -175,7 +182,7 @@ impl Pair {
         match connection {
             Some(Connection { peer, patience, .. }) if self.settings.service == Code::RELIABLE => {
                 let (timeout, retries, for_receiver) = self.settings.patience(*patience);
-                let log_reads = peer.reads.max(1).ilog2() as u8;
+                let log_reads = peer.reads.min(self.settings.reads.0).max(1).ilog2() as u8;
                 context.set_log_sra_max(log_reads.min(control.info.general.log_max_ra_req_qp()));
                 context.set_retry_count(retries).set_rnr_retry(for_receiver);
                 context.primary_address_path_mut().set_ack_timeout(timeout);

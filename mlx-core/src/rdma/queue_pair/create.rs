@@ -107,7 +107,8 @@ fn prepare(
     let mut endpoint = Endpoint::new(source.gid, 0);
     (endpoint.mac, endpoint.lid, endpoint.queue_key) = (source.mac, source.lid, settings.queue_key);
     endpoint.mtu = check_mtu("the path MTU", settings.mtu.unwrap_or(source.mtu.into()), source.mtu)?;
-    endpoint.reads = if is_reliable { 1 << general.log_max_ra_res_qp().min(7) } else { 0 };
+    endpoint.reads =
+        if is_reliable { settings.reads.1.min(1 << general.log_max_ra_res_qp().min(7)) } else { 0 };
 
     let blocks = settings.blocks();
     let (receives, mut received) = match config.shared {
@@ -222,6 +223,7 @@ impl Pair {
             [self.send_completions, self.receive_completions].map(QueueId::completion_queue);
         let mut context = QueuePairContext::ZERO;
         context.set_st(self.settings.management.unwrap_or(self.settings.service));
+        context.set_deth_sqpn(self.settings.sends_as.into());
         context.set_pm_state(MigrationState::MIGRATED).set_pd(self.domain.facts.number);
         *context.set_cqn_snd(sent).set_cqn_rcv(received)
     }

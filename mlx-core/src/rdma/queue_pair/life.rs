@@ -44,6 +44,7 @@ impl Life {
 
     pub(crate) fn note_reset(&mut self) {
         self.state.store((self.state.load(Ordering::Relaxed) + 1) % DESTROYED, Ordering::Release);
+        self.state.note_end();
     }
 
     pub(crate) fn watch(&self) -> Watch {
@@ -54,6 +55,7 @@ impl Life {
 impl Drop for Life {
     fn drop(&mut self) {
         self.state.fetch_or(DROPPED, Ordering::Release);
+        self.state.note_end();
         self.tells.iter().for_each(|(departures, number)| departures.note(*number));
     }
 }

@@ -5,6 +5,7 @@ use core::net::Ipv4Addr;
 use mlx_regs::address::ReceivedNetwork;
 use mlx_regs::completion::{CompletionEntry, CompletionOpcode};
 
+use super::completion::Landing;
 use super::receive::Shape;
 use crate::dma::handover::Taker;
 use crate::dma::{Platform, PrivateSlice, Region};
@@ -38,6 +39,7 @@ pub(crate) struct Received {
     /// A network header for each place, so that the caller's memory gets only the datagram.
     headers: Option<Region>,
     roce: bool,
+    pub(crate) landing: Landing,
 }
 
 impl Received {
@@ -62,6 +64,7 @@ impl Received {
             sorted: 0,
             headers: shape.datagrams.then(headers).transpose()?,
             roce,
+            landing: Landing::default(),
         })
     }
 
@@ -159,12 +162,14 @@ impl Received {
     fn origin(&mut self, index: usize, entry: &CompletionEntry) -> Option<Origin> {
         let header = self.headers.as_mut()?.slot::<[u8; HEADER]>(index * HEADER)?.read();
         // An IPv4 header fills the last 20 bytes.
-        let gid = if self.roce && ReceivedNetwork(entry.sl() & 0b11) == ReceivedNetwork::IPV4 {
-            Gid(Ipv4Addr::from(*header.get(32..)?.first_chunk::<4>()?).to_ipv6_mapped().octets())
+        let [gid, own] = if self.roce && ReceivedNetwork(entry.sl() & 0b11) == ReceivedNetwork::IPV4 {
+            header.get(32..)?.as_chunks::<4>().0.first_chunk()?.map(|ip| Ipv4Addr::from(ip).into())
         } else {
-            Gid(*header.get(8..)?.first_chunk()?)
+            header.get(8..)?.as_chunks().0.first_chunk()?.map(Gid)
         };
-        let priority = if entry.vlan_stripped() { (entry.vlan_info() >> 13) as u8 } else { 0 };
+        let vlan = if entry.vlan_stripped() { entry.vlan_info() } else { 0 };
+        let (tag, priority) = (if self.roce { vlan } else { entry.immediate() as u16 }, (vlan >> 13) as u8);
+        self.landing = Landing { gid: own, tag, path_bits: entry.ml_path() };
         let (lid, service_level) = if self.roce { (0, priority) } else { (entry.slid(), entry.sl()) };
         Some(Origin {
             queue_pair: entry.source_qp(),

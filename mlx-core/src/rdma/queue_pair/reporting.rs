@@ -20,7 +20,7 @@ use crate::{Error, QueueError};
 pub(crate) struct Own {
     pub(crate) completions: Completions,
     pub(super) sent: Sent,
-    pub(super) received: Option<Received>,
+    pub(crate) received: Option<Received>,
     /// Whether completions from before a reset may be left, which would be taken for those of new requests.
     pub(super) stale: bool,
 }

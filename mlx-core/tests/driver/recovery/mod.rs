@@ -1,6 +1,7 @@
 //! Surviving a failing card. The tests share one rig, which has one of everything.
 
 mod choices;
+mod connections;
 mod firmware;
 mod management;
 pub(crate) mod panics;

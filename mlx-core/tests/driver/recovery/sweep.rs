@@ -13,7 +13,7 @@ use mlx_core::regs::{Opcode, Status};
 use mlx_core::{Device, Error, Operation, QueueError};
 use mlx_sim::{Card, Fabric, Fault, Moment, Profile};
 
-use super::{CRASH, POOL, Queues, Rig, config, management, options, rdma};
+use super::{CRASH, POOL, Queues, Rig, config, connections, management, options, rdma};
 use crate::bench_top::assert_clean;
 
 const REFUSAL: Fault = Fault::RefusedCommand { status: Status::NO_RESOURCES, syndrome: 0x62_bbc6 };
@@ -51,20 +51,26 @@ enum Subject {
     Roce,
     Infiniband,
     Management,
+    Connections,
 }
 
 impl Subject {
-    const ALL: [Self; 4] = [Self::Management, Self::Roce, Self::Infiniband, Self::Ethernet];
+    const ALL: [Self; 5] =
+        [Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
 
     fn card(self, path: Path) -> Card {
         let options = options().late(path == Path::Stepped);
         match self {
             Self::Ethernet => Card::with_options(Profile::Cx4Lx, options),
             Self::Roce => Card::with_options(Profile::Cx4Lx, options.roce(true).write_combining(true)),
+            Self::Connections => Card::with_options(Profile::Cx4Lx, options.roce(true)),
             Self::Infiniband => Card::with_options(Profile::Cx4Infiniband, options),
             Self::Management => {
                 let (card, fabric) = (
-                    Card::with_options(Profile::Cx4Infiniband, options.subnet_managed(false)),
+                    Card::with_options(
+                        Profile::Cx4Infiniband,
+                        options.subnet_managed(false).sends_for_qp1(true),
+                    ),
                     Fabric::new(),
                 );
                 fabric.attach(&card, fabric.add_switch(1)[0]);
@@ -78,17 +84,18 @@ impl Subject {
         match self {
             Self::Ethernet => 300,
             Self::Roce | Self::Infiniband => 120,
-            Self::Management => 60,
+            Self::Management | Self::Connections => 60,
         }
     }
 
     /// Without a doorbell page of its own, a queue pair does without BlueFlame. A manager asks again,
-    /// and needs no step 1 of the interface.
+    /// and needs no step 1 of the interface. A connection does without its alternate path.
     fn does_without(self, opcode: Opcode) -> bool {
         MAY_BE_REFUSED.contains(&opcode)
             || matches!(
                 (self, opcode),
-                (Self::Roce, Opcode::ALLOC_UAR) | (Self::Management, Opcode::MAD_IFC | Opcode::QUERY_ISSI)
+                (Self::Roce, Opcode::ALLOC_UAR)
+                    | (Self::Management, Opcode::MAD_IFC | Opcode::QUERY_ISSI | Opcode::RTS2RTS_QP)
             )
     }
 }
@@ -132,6 +139,7 @@ async fn life_cycle(subject: Subject, card: &Card, kept: &mut Option<Pool>) -> [
         match subject {
             Subject::Roce | Subject::Infiniband => return rdma::life_cycle(card, &mut device).await,
             Subject::Management => return management::life_cycle(card, &mut device).await,
+            Subject::Connections => return connections::over_roce(card, &mut device).await,
             Subject::Ethernet => {}
         }
         let pool = kept.insert(device.create_pool(POOL)?);

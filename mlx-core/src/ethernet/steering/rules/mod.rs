@@ -200,6 +200,8 @@ async fn book(control: &mut Control, mut outlet: Outlet, rule: Rule) -> Result<R
     }
     if domain.switch.is_none() {
         rule_table::rule_table(control).await?;
+        #[cfg(feature = "rdma")]
+        super::tap::note_rule(control)?;
     }
     Rules::of(control)?;
     let room = chain::find_room(control, domain, &rule).await?;
