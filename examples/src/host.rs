@@ -113,7 +113,7 @@ impl Place {
                     .set_gateway(&address, if ip.is_ipv4() { 32 } else { 128 }, gateway)
                     .wait(&mut *delay)?;
             }
-            stop.wait_for_link(&mut device, &mut &mut *delay)?;
+
             (Some(address), None)
         } else {
             ensure!(self.gateway.is_none(), "--gateway is for RoCE, and the port runs InfiniBand");
@@ -140,7 +140,9 @@ impl<H: Hal> Host<H> {
     }
 
     fn come_up(&mut self) -> Result<()> {
-        if self.address.is_none() {
+        if self.address.is_some() {
+            self.stop.wait_for_link(&mut self.device, &mut &mut *self.delay)?;
+        } else {
             self.until("a subnet manager", |host| Ok(host.ipoib.as_ref().and_then(Ipoib::mtu)))?;
             self.address =
                 Some(self.device.create_address(AddressConfig::Infiniband).wait(&mut *self.delay)?);
