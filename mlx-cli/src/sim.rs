@@ -1,5 +1,6 @@
 //! `mlx sim`: modelled cards, served to QEMU over vfio-user.
 
+mod function;
 mod peer;
 mod wire;
 
@@ -15,6 +16,7 @@ use clap::error::ErrorKind;
 use mlx_sim::vfio_user::Server;
 use mlx_sim::{Card, Fabric, InlineMode, Options, Profile, Tap};
 
+use self::function::Function;
 use self::peer::Peer;
 use crate::device_name::{DeviceName, ModelName};
 use crate::interrupt;
@@ -40,6 +42,9 @@ pub(crate) struct Arguments {
     /// The profile of each socket's card, in the same order [default: that of --device]
     #[arg(long = "card", value_name = "PROFILE[@SEED]")]
     profiles: Vec<ModelName>,
+    /// Serve a further function of a card on this new socket: a DPU's host, or a VF. Cards count from 0, and VFs from 1
+    #[arg(long = "function", value_name = "CARD:host=PATH|CARD:vfN=PATH")]
+    functions: Vec<Function>,
     /// Cable the unpaired card to this TAP device
     #[arg(long, value_name = "NAME")]
     tap: Option<String>,
@@ -103,14 +108,20 @@ impl Arguments {
 }
 
 pub(crate) fn run(device: &DeviceName, arguments: &Arguments) -> Result<()> {
-    let profiles = arguments
-        .profiles(device)
-        .unwrap_or_else(|fault| clap::Error::raw(ErrorKind::ArgumentConflict, format!("{fault}\n")).exit());
+    let profiles = arguments.profiles(device).unwrap_or_else(|fault| wrong_usage(fault));
     let cards: Vec<_> = profiles.iter().map(|model| model.card(arguments.options())).collect();
+    let mut served: Vec<_> = (0..).map(|index: u32| index.to_string()).zip(cards.clone()).collect();
+    for function in &arguments.functions {
+        if served.iter().any(|(name, _)| *name == function.name()) {
+            wrong_usage("a function can have only one socket");
+        }
+        served.push((function.name(), function.among(&cards).unwrap_or_else(|fault| wrong_usage(&fault))));
+    }
     interrupt::catch()?;
 
     let mut server = Server::new();
-    for (path, card) in arguments.sockets.iter().zip(&cards) {
+    let sockets = arguments.sockets.iter().chain(arguments.functions.iter().map(|function| &function.socket));
+    for (path, (_, card)) in sockets.zip(&served) {
         server
             .listen(path, card.clone())
             .with_context(|| format!("cannot make the socket {}", path.display()))?;
@@ -139,21 +150,25 @@ pub(crate) fn run(device: &DeviceName, arguments: &Arguments) -> Result<()> {
     arguments.wire.start(&cards)?;
     writeln!(io::stdout(), "ready")?;
 
-    let mut watches: Vec<_> = cards.iter().enumerate().map(Watch::new).collect();
-    let served = serve(&mut server, &mut watches);
+    let mut watches: Vec<_> = served.iter().map(Watch::new).collect();
+    let ended = serve(&mut server, &mut watches);
     watches.iter_mut().for_each(Watch::report);
     if let Some(folder) = &arguments.log {
-        for (index, card) in cards.iter().enumerate() {
-            write_log(card, &folder.join(format!("card{index}.jsonl")))?;
+        for (name, card) in &served {
+            write_log(card, &folder.join(format!("card{name}.jsonl")))?;
         }
     }
     arguments.wire.finish(&cards)?;
-    served.context("the connection to QEMU failed")?;
+    ended.context("the connection to QEMU failed")?;
     let violations: usize = watches.iter().map(|watch| watch.violations).sum();
     ensure!(violations == 0, "violations seen by the model: {violations}");
     let rejections: usize = watches.iter().map(|watch| watch.rejections.len()).sum();
     ensure!(!arguments.strict || rejections == 0, "kinds of command rejected by the model: {rejections}");
     Ok(())
+}
+
+fn wrong_usage(fault: &str) -> ! {
+    clap::Error::raw(ErrorKind::ArgumentConflict, format!("{fault}\n")).exit()
 }
 
 fn plug_tap(name: &str, card: &Card) -> Result<()> {
@@ -195,10 +210,10 @@ struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    fn new((index, card): (usize, &'a Card)) -> Self {
+    fn new((name, card): &'a (String, Card)) -> Self {
         Self {
             card,
-            name: format!("card {index} (model of {})", card.profile()),
+            name: format!("card {name} (model of {})", card.profile()),
             rejections: HashSet::new(),
             violations: 0,
         }

@@ -44,6 +44,7 @@ pub mod describe;
 pub mod diagnostic;
 pub mod doorbell;
 pub mod erf;
+pub mod eswitch;
 pub mod event;
 pub mod explain;
 pub mod function;
@@ -80,6 +81,7 @@ pub fn layouts() -> impl Iterator<Item = &'static describe::Description> {
         connection::LAYOUTS,
         counter::LAYOUTS,
         diagnostic::LAYOUTS,
+        eswitch::LAYOUTS,
         event::LAYOUTS,
         function::LAYOUTS,
         infiniband::LAYOUTS,
@@ -114,6 +116,7 @@ pub fn value_sets() -> impl Iterator<Item = &'static describe::ValueSet> {
         completion::VALUE_SETS,
         congestion::VALUE_SETS,
         connection::VALUE_SETS,
+        eswitch::VALUE_SETS,
         event::VALUE_SETS,
         function::VALUE_SETS,
         infiniband::VALUE_SETS,
@@ -146,6 +149,7 @@ pub fn commands() -> impl Iterator<Item = &'static describe::CommandDescription>
         completion::COMMANDS,
         congestion::COMMANDS,
         counter::COMMANDS,
+        eswitch::COMMANDS,
         event::COMMANDS,
         function::COMMANDS,
         infiniband::COMMANDS,

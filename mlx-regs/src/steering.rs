@@ -283,6 +283,7 @@ values! {
         FDB = 0x4,
         SNIFFER_RX = 0x5,
         SNIFFER_TX = 0x6,
+        RDMA_RX = 0x7 from "Linux 6.12, mlx5/core/fs_core.h, FS_FT_RDMA_RX",
     }
 
     /// The bits of what an entry does.

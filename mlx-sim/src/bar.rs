@@ -7,10 +7,11 @@ use mlx_regs::doorbell::{self, EventDoorbell};
 use mlx_regs::init::{FIRMWARE_RESET_OFFERED, HealthBuffer, interface, offset as init};
 use mlx_regs::work_request::{BLOCK_SIZE, SEGMENT_SIZE};
 
+use crate::eswitch::Role;
 use crate::fault::Occasion;
 use crate::model::{Model, Work};
 use crate::pci::{self, MSIX_PENDING, MSIX_TABLE};
-use crate::{ObjectKind, Profile, Violation};
+use crate::{ObjectKind, Violation};
 
 /// Source: Linux 6.12, `struct mlx5_init_seg`.
 const TIMER_HIGH: usize = 0x1000;
@@ -40,12 +41,15 @@ pub(crate) struct Doorbells {
 
 impl Model {
     pub(crate) fn bar_bytes(&self) -> u64 {
-        1 << (20 + self.profile.log_bar_mebibytes())
+        1 << (20 + self.role.log_bar_mebibytes())
     }
 
     fn answers(&mut self) -> bool {
         self.reach(Occasion::RegisterAccess);
-        !self.faults.removed && self.config.command_has(pci::MEMORY_ENABLE) && self.now >= self.registers_from
+        !self.faults.removed
+            && !self.ties.is_absent
+            && self.config.command_has(pci::MEMORY_ENABLE)
+            && self.now >= self.registers_from
     }
 
     fn check_access(&mut self, offset: u64, length: usize) -> bool {
@@ -105,9 +109,9 @@ impl Model {
             init::COMMAND_TIMEOUT => u32::from_be_bytes(zerocopy::transmute!(self.timeout(60))),
             init::ATTACH_TIMEOUT => u32::from_be_bytes(zerocopy::transmute!(self.timeout(2))),
             init::STATE => {
-                u32::from(self.now < self.initializing_until || self.faults.stuck) << 31
+                u32::from(self.now < self.initializing_until || self.faults.stuck || self.ties.is_held) << 31
                     | if self.offers_firmware_reset() { FIRMWARE_RESET_OFFERED } else { 0 }
-                    | u32::from(self.profile == Profile::BlueField) << 23
+                    | u32::from(self.role == Role::EmbeddedCpu) << 23
             }
             TIMER_HIGH => (self.ticks() >> 32) as u32,
             TIMER_LOW => self.ticks() as u32,
@@ -136,6 +140,9 @@ impl Model {
         }
         match (offset as usize, bytes.try_into().map(u32::from_be_bytes)) {
             _ if offset & !7 == MSIX_PENDING => {}
+            // Its driver cannot know when its manager takes the function away.
+            _ if self.ties.is_held => {}
+            (init::COMMAND_DOORBELL, _) if self.is_member() && self.function.stopped => {}
             _ if self.now < self.initializing_until => {
                 self.bus.violate(Violation::WriteWhileInitializing { offset });
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use crate::capture::Capture;
+use crate::eswitch::Role;
 use crate::hal::Platform;
 use crate::ledger::span;
 use crate::model::Model;
@@ -20,15 +21,66 @@ pub(crate) struct Shared {
     /// What a cable has brought. The sender adds to it while holding its own lock, which keeps frames
     /// in order, and no other lock is ever taken under this one.
     pub(crate) inbox: Mutex<VecDeque<Arrival>>,
+    /// The manager's.
+    side: Arc<Side>,
+}
+
+/// What a function has on its host's side of the bus.
+pub(crate) struct Side {
     /// How often each vector has been raised.
     interrupts: Mutex<Vec<u64>>,
     interrupted: Condvar,
     pub(crate) platform: Arc<Platform>,
 }
 
-/// One PCI function of a modelled card. Clones are handles to the same card.
+impl Side {
+    pub(crate) fn new(role: Role, options: &Options) -> Self {
+        Self {
+            interrupts: Mutex::new(vec![0; role.vectors().into()]),
+            interrupted: Condvar::new(),
+            platform: Arc::new(Platform::new(options)),
+        }
+    }
+}
+
+/// The interrupts that a function has raised, to be told once the adapter is unlocked.
+struct Raised {
+    side: Arc<Side>,
+    sink: Option<Arc<dyn InterruptSink>>,
+    vectors: Vec<u16>,
+    pin_rose: bool,
+}
+
+impl Raised {
+    fn take(model: &mut Model) -> Option<Self> {
+        let (vectors, is_raised) = (std::mem::take(&mut model.bus.raised), model.is_pin_raised());
+        let pin_rose = !std::mem::replace(&mut model.pin_told, is_raised) && is_raised;
+        (pin_rose || !vectors.is_empty()).then(|| Self {
+            side: model.side.clone(),
+            sink: model.sink.clone(),
+            vectors,
+            pin_rose,
+        })
+    }
+
+    fn tell(self) {
+        for vector in self.vectors {
+            lock(&self.side.interrupts)[usize::from(vector)] += 1;
+            self.side.interrupted.notify_all();
+            self.sink.iter().for_each(|sink| sink.interrupt(vector));
+        }
+        self.sink.iter().filter(|_| self.pin_rose).for_each(|sink| sink.pin_raised());
+    }
+}
+
+/// One PCI function of a modelled card. Clones are handles to the same function.
 #[derive(Clone)]
-pub struct Card(pub(crate) Arc<Shared>);
+pub struct Card {
+    pub(crate) adapter: Arc<Shared>,
+    /// Its vport, unless it is the function that has the port.
+    member: Option<u16>,
+    pub(crate) side: Arc<Side>,
+}
 
 /// Making a card, and running a driver on it in this process.
 impl Card {
@@ -39,14 +91,29 @@ impl Card {
 
     /// A card just powered on, with nothing plugged in.
     pub fn with_options(profile: Profile, options: Options) -> Self {
-        let options = options.settled(profile);
-        Self(Arc::new(Shared {
-            platform: Arc::new(Platform::new(&options)),
-            model: Mutex::new(Model::new(profile, options)),
+        let is_dpu = profile == Profile::BlueField && options.eswitch_manager;
+        let profile = if is_dpu { Profile::BlueFieldDpu } else { profile };
+        let model = Model::new(profile, options.settled(profile));
+        Self::of(Arc::new(Shared {
+            side: model.side.clone(),
+            model: Mutex::new(model),
             inbox: Mutex::default(),
-            interrupts: Mutex::new(vec![0; profile.vectors().into()]),
-            interrupted: Condvar::new(),
         }))
+    }
+
+    /// The function that has the port.
+    pub(crate) fn of(adapter: Arc<Shared>) -> Self {
+        Self { side: adapter.side.clone(), adapter, member: None }
+    }
+
+    fn port(&self) -> Self {
+        Self::of(self.adapter.clone())
+    }
+
+    pub(crate) fn member(&self, vport: u16) -> Option<Self> {
+        let side =
+            self.port().act(|model| model.has_member(vport).then(|| model.member(vport).side.clone()))?;
+        Some(Self { adapter: self.adapter.clone(), member: Some(vport), side })
     }
 
     /// A platform for a driver in this process. The card stays as the last driver left it.
@@ -82,14 +149,14 @@ impl Card {
     }
 
     pub(crate) fn inspect<T>(&self, look: impl FnOnce(&Model) -> T) -> T {
-        look(&lock(&self.0.model))
+        let model = lock(&self.adapter.model);
+        look(self.member.map_or(&model, |vport| &model.ties.members[&vport]))
     }
 
     /// Changes the card, and then, unlocked, lets the effects reach the host and the wire.
     pub(crate) fn act<T>(&self, change: impl FnOnce(&mut Model) -> T) -> T {
-        let mut model = lock(&self.0.model);
-        let was_raised = model.is_pin_raised();
-        let arrivals = std::mem::take(&mut *lock(&self.0.inbox));
+        let mut model = lock(&self.adapter.model);
+        let arrivals = std::mem::take(&mut *lock(&self.adapter.inbox));
         for arrival in arrivals {
             match arrival {
                 Arrival::Frame(frame) => model.arrive(&frame),
@@ -97,23 +164,17 @@ impl Card {
                 Arrival::Carrier(carrier) => model.set_carrier(carrier),
             }
         }
-        let result = change(&mut model);
-        let raised = std::mem::take(&mut model.bus.raised);
-        let pin_rose = model.is_pin_raised() && !was_raised;
-        let sink = if raised.is_empty() && !pin_rose { None } else { model.sink.clone() };
+        let result = change(match self.member {
+            Some(vport) => model.member(vport),
+            None => &mut model,
+        });
+        model.settle_switch();
+        let own = Raised::take(&mut model);
+        let others: Vec<_> = model.ties.members.values_mut().filter_map(Raised::take).collect();
         let wire = if std::mem::take(&mut model.wire_used) { model.wire.clone() } else { None };
         drop(model);
 
-        for vector in raised {
-            lock(&self.0.interrupts)[usize::from(vector)] += 1;
-            self.0.interrupted.notify_all();
-            if let Some(sink) = &sink {
-                sink.interrupt(vector);
-            }
-        }
-        if let (Some(sink), true) = (&sink, pin_rose) {
-            sink.pin_raised();
-        }
+        own.into_iter().chain(others).for_each(Raised::tell);
         if let Some(wire) = wire {
             crate::wire::flush(wire);
         }
@@ -140,7 +201,7 @@ impl Card {
 
     /// The size of the MSI-X table.
     pub fn vectors(&self) -> u16 {
-        self.profile().vectors()
+        self.inspect(|model| model.role.vectors())
     }
 
     /// Reads configuration space.
@@ -218,7 +279,7 @@ impl Card {
 
     /// How often `vector` has been raised.
     pub fn interrupts(&self, vector: u16) -> u64 {
-        lock(&self.0.interrupts).get(usize::from(vector)).copied().unwrap_or(0)
+        lock(&self.side.interrupts).get(usize::from(vector)).copied().unwrap_or(0)
     }
 
     /// Waits until `vector` has been raised more than `seen` times, and returns the new count.
@@ -236,8 +297,8 @@ impl Card {
             let work = std::iter::from_fn(|| self.next_work().filter(|_| self.interrupts(vector) <= seen));
             work.take(MOST_STEPS).for_each(|due| self.advance(due));
             let left = timeout.saturating_sub(start.elapsed());
-            let (counts, _) = (self.0.interrupted)
-                .wait_timeout_while(lock(&self.0.interrupts), left.min(SLICE), |counts| {
+            let (counts, _) = (self.side.interrupted)
+                .wait_timeout_while(lock(&self.side.interrupts), left.min(SLICE), |counts| {
                     count(counts).is_none()
                 })
                 .unwrap_or_else(PoisonError::into_inner);
@@ -253,12 +314,12 @@ impl Card {
     /// Plugs a wire in, in place of any other. Its far end is taken to be up.
     pub fn plug(&self, wire: Arc<dyn Wire>) {
         self.unplug();
-        self.act(|model| model.set_wire(Some(wire), true));
+        self.port().act(|model| model.set_wire(Some(wire), true));
     }
 
     /// Pulls the wire out, which takes the link down at both ends.
     pub fn unplug(&self) {
-        if let Some(wire) = self.act(|model| model.set_wire(None, false)) {
+        if let Some(wire) = self.port().act(|model| model.set_wire(None, false)) {
             wire.unplugged();
         }
     }
@@ -268,7 +329,7 @@ impl Card {
         self.unplug();
         other.unplug();
         for (near, far) in [(self, other), (other, self)] {
-            near.act(|model| model.set_wire(Some(Arc::new(CableEnd::to(far))), model.carrier));
+            near.port().act(|model| model.set_wire(Some(Arc::new(CableEnd::to(far))), model.carrier));
         }
     }
 
@@ -279,23 +340,24 @@ impl Card {
 
     /// From now on, the frames that this card sends suffer `impairment`, whatever it is plugged into.
     pub fn impair(&self, impairment: Impairment) {
-        self.act(|model| model.impairment = Some(impairment));
+        self.port().act(|model| model.impairment = Some(impairment));
     }
 
     /// Writes a pcap file of what the port sends and receives, and of the RDMA packets that stay inside the
     /// card, stamped with its clock. The card is locked meanwhile, so `out` must call no card.
     pub fn start_capture(&self, out: impl io::Write + Send + 'static) {
-        self.act(|model| model.capture = Some(Capture::start(Box::new(out), model.profile.is_infiniband())));
+        self.port()
+            .act(|model| model.capture = Some(Capture::start(Box::new(out), model.profile.is_infiniband())));
     }
 
     /// Ends the capture, and returns the first error in writing it.
     pub fn finish_capture(&self) -> io::Result<()> {
-        self.act(|model| model.capture.take()).map_or(Ok(()), Capture::finish)
+        self.port().act(|model| model.capture.take()).map_or(Ok(()), Capture::finish)
     }
 
     /// A frame, without its checksum, arrives from the wire.
     pub fn receive(&self, frame: &[u8]) {
-        self.act(|model| model.arrive(frame));
+        self.port().act(|model| model.arrive(frame));
     }
 }
 
@@ -333,7 +395,7 @@ impl Card {
 
     /// What drivers have taken from [`hal`](Self::hal) and not given back.
     pub fn allocations(&self) -> Allocations {
-        self.0.platform.allocations()
+        self.side.platform.allocations()
     }
 
     /// The last 16,384 commands that reached firmware.

@@ -55,6 +55,7 @@ kinds! {
     ReceiveInterface: "receive interface" from [0x5500, 0, 0x80_5500],
     FlowTable: "flow table" from [0x4_0001, 0, 0x84_0001],
     FlowGroup: "flow group" from [0x6600, 0, 0x80_6600],
+    Scheduler: "scheduling element" from [0xcc00, 0, 0x8000_cc00],
     FlowEntry: "flow entry" from [1, 1, 1],
     FlowCounter: "flow counter" from [0x80_0001, 1, 0x8000_0001],
     FlowCounterBulk: "bulk of flow counters" from [1, 0, 0x100],

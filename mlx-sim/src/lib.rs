@@ -22,6 +22,7 @@ mod capture;
 mod card;
 mod choices;
 mod datapath;
+mod eswitch;
 mod fault;
 mod firmware;
 mod flow;

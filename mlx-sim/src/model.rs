@@ -11,7 +11,9 @@ use mlx_regs::completion::CompletionEntry;
 use crate::bar::Doorbells;
 use crate::bus::Bus;
 use crate::capture::Capture;
+use crate::card::Side;
 use crate::datapath::Objects;
+use crate::eswitch::{Role, Settings, Ties};
 use crate::fault::Faults;
 use crate::firmware::{Capabilities, CommandQueue, Health, Lifecycle, Pages, Port, Vport};
 use crate::ledger::Ledger;
@@ -38,6 +40,8 @@ pub(crate) enum Work {
     Drain { pair: u32 },
     /// Passes on the oldest frame that a slow wire holds.
     DelayedFrame,
+    /// Passes on the oldest frame that the function's rate limit holds.
+    ShapedFrame,
     /// Stops holding frames back on an impaired wire.
     HeldFrames,
     /// Ends a completion queue's moderation period.
@@ -64,6 +68,7 @@ pub(crate) struct Function {
     pub(crate) doorbells: Doorbells,
     pub(crate) vport: Vport,
     pub(crate) port: Port,
+    pub(crate) switch: Settings,
     /// Whether a driver has stopped it through the initialisation segment.
     pub(crate) stopped: bool,
     pub(crate) big_endian_host: bool,
@@ -80,6 +85,7 @@ impl Function {
             doorbells: Doorbells::default(),
             vport: Vport::new(mac, &capabilities, options),
             port: Port::new(profile, options),
+            switch: Settings::default(),
             capabilities,
             stopped: false,
             big_endian_host: false,
@@ -90,7 +96,14 @@ impl Function {
 pub(crate) struct Model {
     pub(crate) profile: Profile,
     pub(crate) options: Options,
+    pub(crate) role: Role,
+    pub(crate) ties: Ties,
     pub(crate) mac: [u8; 6],
+    /// The one that its manager gave it.
+    pub(crate) node_guid: Option<u64>,
+    pub(crate) side: Arc<Side>,
+    /// Whether the host knows that the pin is raised.
+    pub(crate) pin_told: bool,
     pub(crate) config: ConfigSpace,
     pub(crate) msix_table: Vec<u8>,
     pub(crate) bus: Bus,
@@ -132,11 +145,17 @@ impl Model {
         });
         let function = Function::new(profile, &options, mac);
         let guid = function.vport.context.port_guid();
+        let role = Role::of(profile, &options);
         let mut model = Self {
             profile,
+            role,
+            ties: Ties::default(),
+            node_guid: None,
+            side: Arc::new(Side::new(role, &options)),
+            pin_told: false,
             mac,
-            config: ConfigSpace::new(profile),
-            msix_table: masked_vectors(profile),
+            config: ConfigSpace::new(profile, &options),
+            msix_table: masked_vectors(role),
             bus: Bus::default(),
             sink: None,
             log: Log::default(),
@@ -165,6 +184,9 @@ impl Model {
         model.start_firmware();
         if profile.is_infiniband() && model.options.subnet_managed {
             model.set_wire(Some(Arc::new(DeadEnd)), true);
+        }
+        if model.has_member(crate::eswitch::HOST) {
+            model.member(crate::eswitch::HOST);
         }
         model
     }
@@ -198,6 +220,7 @@ impl Model {
                 Work::Transport { pair } => self.check_deadline(pair),
                 Work::Drain { pair } => self.drain_pair(pair),
                 Work::DelayedFrame => self.release_delayed_frame(),
+                Work::ShapedFrame => self.release_shaped_frame(),
                 Work::HeldFrames => self.release_held_frames(),
                 Work::Moderation { queue } => self.end_moderation(queue),
                 Work::Compression { queue } => self.end_run(queue),
@@ -230,6 +253,9 @@ impl Model {
         if self.faults.removed {
             return;
         }
+        if let (pci::VIRTUAL_FUNCTIONS, &[count]) = (offset, bytes) {
+            self.ties.standing = self.config.most_functions().min(count.into());
+        }
         if self.config.write(offset, bytes) {
             self.reset();
         }
@@ -242,8 +268,9 @@ impl Model {
     }
 
     pub(crate) fn reset(&mut self) {
-        self.config = ConfigSpace::new(self.profile);
-        self.msix_table = masked_vectors(self.profile);
+        self.config = ConfigSpace::new(self.profile, &self.options);
+        self.ties.standing = 0;
+        self.msix_table = masked_vectors(self.role);
         (self.bus.master, self.bus.pin_pending) = (false, false);
         if self.options.firmware.function_reset_heals {
             self.health = Health::default();
@@ -267,6 +294,7 @@ impl Model {
         let shift = (old.objects.ledger.shift + u32::from(self.options.firmware.renumbering)) % 5;
         self.function.objects.ledger = Ledger::new(&self.options, shift);
         self.cancel(|work| !matches!(work, Work::Link));
+        self.leave_switch();
         self.held_frames.clear();
         self.delayed_frames.clear();
         // Assumed: an InfiniBand port forgets what its manager set, and its link trains again.
@@ -298,6 +326,6 @@ impl Model {
     }
 }
 
-fn masked_vectors(profile: Profile) -> Vec<u8> {
-    (1u128 << 96).to_le_bytes().repeat(profile.vectors().into())
+fn masked_vectors(role: Role) -> Vec<u8> {
+    (1u128 << 96).to_le_bytes().repeat(role.vectors().into())
 }

@@ -1,7 +1,7 @@
 //! What may differ between two cards of one profile.
 
-use crate::Loop;
 use crate::choices::{Ethernet, Firmware, Optional, Rdma, Subnet};
+use crate::{Loop, Profile};
 
 /// How a [`Card`](crate::Card) and its in-process platform behave. Start from [`Options::new`].
 #[derive(Clone, Debug)]
@@ -18,6 +18,9 @@ pub struct Options {
     pub(crate) init_pages: Option<i32>,
     pub(crate) reclaim_limit: Option<usize>,
     pub(crate) eswitch_manager: bool,
+    pub(crate) virtual_functions: u8,
+    /// The vport of a function that another manages.
+    pub(crate) member: Option<u16>,
     pub(crate) roce: bool,
     pub(crate) subnet_managed: bool,
     pub(crate) lid: Option<u16>,
@@ -52,6 +55,8 @@ impl Options {
             init_pages: None,
             reclaim_limit: None,
             eswitch_manager: false,
+            virtual_functions: 8,
+            member: None,
             roce: true,
             subnet_managed: true,
             lid: None,
@@ -98,11 +103,20 @@ impl Options {
         self
     }
 
-    /// Makes the embedded-CPU function of [`Profile::BlueField`](crate::Profile::BlueField) report that it
-    /// manages the e-switch. The e-switch itself is not modelled.
+    /// Makes a [`Profile::BlueField`] a [`Profile::BlueFieldDpu`].
     pub const fn eswitch_manager(mut self, manager: bool) -> Self {
         self.eswitch_manager = manager;
         self
+    }
+
+    /// The most virtual functions that a profile [with an e-switch](Profile::has_switch) offers. The default is 8.
+    pub const fn virtual_functions(mut self, most: u8) -> Self {
+        self.virtual_functions = most;
+        self
+    }
+
+    pub(crate) fn most_functions(&self, profile: Profile) -> u16 {
+        if profile.has_switch() { self.virtual_functions.into() } else { 0 }
     }
 
     /// With `false`, an Ethernet profile offers no RDMA. The recorded cards and an InfiniBand port always do.

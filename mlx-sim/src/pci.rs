@@ -1,6 +1,7 @@
 //! Configuration space. The places of the capabilities are those that `lspci` shows for real cards.
 
-use crate::{BusCounters, Profile};
+use crate::eswitch::Role;
+use crate::{BusCounters, Options, Profile};
 
 /// The size of configuration space.
 pub const CONFIG_BYTES: usize = 4096;
@@ -12,6 +13,9 @@ pub(crate) const MSIX_TABLE: u64 = 0x2000;
 pub(crate) const MSIX_PENDING: u64 = 0x3000;
 /// The model's own: a byte written here names a fault to inject. No real card has it.
 pub(crate) const FAULT: usize = 0xfc;
+/// The model's own too, since QEMU hides SR-IOV: a byte written here enables that many of the function's VFs, as
+/// its driver and kernel would. They last until the function's reset.
+pub(crate) const VIRTUAL_FUNCTIONS: usize = 0xfd;
 /// The model's own too: its bus counters, which a guest can read here whoever drives the card.
 const BUS_COUNTERS: usize = 0xe0;
 
@@ -21,6 +25,12 @@ const VPD: usize = 0x48;
 const EXPRESS: usize = 0x60;
 const MSIX: usize = 0x9c;
 const GATEWAY: usize = 0xc0;
+/// Its place is the model's own: a card has other extended capabilities before it.
+const SR_IOV: usize = 0x100;
+pub(crate) const SR_IOV_CONTROL: usize = SR_IOV + 0x08;
+pub(crate) const SR_IOV_COUNT: usize = SR_IOV + 0x10;
+/// VF Enable, and VF Memory Space Enable.
+pub(crate) const SR_IOV_ON: u8 = 0b1001;
 
 /// The byte of Device Control that holds Initiate Function Level Reset.
 const RESET_BYTE: usize = EXPRESS + 9;
@@ -35,20 +45,21 @@ pub(crate) struct ConfigSpace {
 }
 
 impl ConfigSpace {
-    pub(crate) fn new(profile: Profile) -> Self {
+    pub(crate) fn new(profile: Profile, options: &Options) -> Self {
+        let role = Role::of(profile, options);
         let mut space =
             Self { bytes: vec![0; CONFIG_BYTES], writable: vec![0; CONFIG_BYTES], product_data: Vec::new() };
-        let physical = !profile.is_virtual_function();
+        let physical = role != Role::Virtual;
         let capability = |id: u32, next: usize, rest: u32| id | (next as u32) << 8 | rest << 16;
 
-        space.define(0x00, 0x15b3 | u32::from(profile.device_id()) << 16, 0);
+        space.define(0x00, 0x15b3 | u32::from(role.device_id(profile)) << 16, 0);
         // A capability list; memory, bus master, error reporting and interrupt-disable can be set.
         space.define(COMMAND, 0x0010_0000, 0x0546);
         // An Ethernet controller.
         space.define(0x08, 0x0200_0000, 0);
         space.define(0x0c, 0, 0xff);
         // BAR 0 is 64-bit and prefetchable.
-        space.define(0x10, 0xc, u32::MAX << (20 + profile.log_bar_mebibytes()));
+        space.define(0x10, 0xc, u32::MAX << (20 + role.log_bar_mebibytes()));
         space.define(0x14, 0, u32::MAX);
         space.define(0x2c, 0x0001_15b3, 0);
         space.define(0x34, EXPRESS as u32, 0);
@@ -65,7 +76,7 @@ impl ConfigSpace {
         space.define(EXPRESS + 0x2c, 0xe, 0);
         space.define(EXPRESS + 0x30, 3, 0xf);
 
-        let table_size = u32::from(profile.vectors() - 1);
+        let table_size = u32::from(role.vectors() - 1);
         space.define(MSIX, capability(0x11, if physical { GATEWAY } else { 0 }, table_size), 0xc000_0000);
         space.define(MSIX + 4, MSIX_TABLE as u32, 0);
         space.define(MSIX + 8, MSIX_PENDING as u32, 0);
@@ -81,7 +92,32 @@ impl ConfigSpace {
             // The function keeps its state through D3.
             space.define(POWER + 4, 0x8, 0x3);
         }
+        let functions = u32::from(options.most_functions(profile));
+        if functions != 0 && matches!(role, Role::Physical | Role::Host) {
+            space.define(SR_IOV, 0x0001_0010, 0);
+            space.define(SR_IOV_CONTROL, 0, 0x19);
+            space.define(SR_IOV + 0x0c, functions << 16 | functions, 0);
+            space.define(SR_IOV_COUNT, 0, 0xffff);
+            // The VFs follow the function, one after another.
+            space.define(SR_IOV + 0x14, 0x0001_0001, 0);
+            space.define(SR_IOV + 0x18, u32::from(Role::Virtual.device_id(profile)) << 16, 0);
+            space.define(SR_IOV + 0x1c, 0x553, 0);
+            space.define(SR_IOV + 0x20, 1, 0x553);
+            space.define(SR_IOV + 0x24, 0xc, u32::MAX << (20 + Role::Virtual.log_bar_mebibytes()));
+            space.define(SR_IOV + 0x28, 0, u32::MAX);
+        }
         space
+    }
+
+    /// How many VFs it offers.
+    pub(crate) fn most_functions(&self) -> u16 {
+        (self.word(SR_IOV + 0x0c) >> 16) as u16
+    }
+
+    /// How many SR-IOV has put on the bus.
+    pub(crate) fn virtual_functions(&self) -> u16 {
+        let is_on = self.bytes[SR_IOV_CONTROL] & SR_IOV_ON == SR_IOV_ON;
+        if is_on { self.most_functions().min(self.word(SR_IOV_COUNT) as u16) } else { 0 }
     }
 
     fn define(&mut self, offset: usize, value: u32, writable: u32) {
@@ -131,6 +167,10 @@ impl ConfigSpace {
     pub(crate) fn write(&mut self, offset: usize, data: &[u8]) -> bool {
         let mut reset = false;
         for (at, &byte) in (offset..CONFIG_BYTES).zip(data) {
+            // The count is fixed while the VFs are enabled.
+            if at & !1 == SR_IOV_COUNT && self.bytes[SR_IOV_CONTROL] & 1 != 0 {
+                continue;
+            }
             self.bytes[at] = self.bytes[at] & !self.writable[at] | byte & self.writable[at];
             reset |= at == RESET_BYTE && byte & 0x80 != 0;
             if at == VPD + 3 && !self.product_data.is_empty() {

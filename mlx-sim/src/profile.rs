@@ -24,6 +24,9 @@ pub enum Profile {
     Cx6Dx,
     /// `bluefield`: the embedded-CPU function of a BlueField, in separated-host mode.
     BlueField,
+    /// `bluefield-dpu`: the same function in the card's default mode, where it manages the e-switch. See
+    /// [`Card::host`](crate::Card::host).
+    BlueFieldDpu,
 }
 
 impl Profile {
@@ -37,6 +40,7 @@ impl Profile {
         Self::Cx5,
         Self::Cx6Dx,
         Self::BlueField,
+        Self::BlueFieldDpu,
     ];
 
     /// The profiles with an Ethernet port.
@@ -48,6 +52,7 @@ impl Profile {
         Self::Cx5,
         Self::Cx6Dx,
         Self::BlueField,
+        Self::BlueFieldDpu,
     ];
 
     /// The name that [`FromStr`] takes.
@@ -61,6 +66,7 @@ impl Profile {
             Self::Cx5 => "cx5",
             Self::Cx6Dx => "cx6dx",
             Self::BlueField => "bluefield",
+            Self::BlueFieldDpu => "bluefield-dpu",
         }
     }
 
@@ -72,7 +78,7 @@ impl Profile {
             Self::Cx4LxVf => 0x1016,
             Self::Cx5 => 0x1017,
             Self::Cx6Dx => 0x101d,
-            Self::BlueField => 0xa2d2,
+            Self::BlueField | Self::BlueFieldDpu => 0xa2d2,
         }
     }
 
@@ -88,7 +94,7 @@ impl Profile {
 
     /// Whether flow tables can do more than forward, drop and count. DPDK asks for a ConnectX-5 or later.
     pub(crate) const fn has_offloads(self) -> bool {
-        matches!(self, Self::Cx5 | Self::Cx6Dx | Self::BlueField)
+        matches!(self, Self::Cx5 | Self::Cx6Dx) || self.is_bluefield()
     }
 
     /// Major, minor and subminor. Only the recorded card's are all known; the others' subminors, and the
@@ -100,7 +106,7 @@ impl Profile {
             Self::Cx4 | Self::Cx4Infiniband => [12, 28, 2006],
             Self::Cx5 => [16, 23, 1020],
             Self::Cx6Dx => [22, 36, 1010],
-            Self::BlueField => [18, 23, 1020],
+            Self::BlueField | Self::BlueFieldDpu => [18, 23, 1020],
         }
     }
 
@@ -112,14 +118,13 @@ impl Profile {
         }
     }
 
-    /// BAR 0 is `1 MiB << uar_sz`. Both sizes were seen on ConnectX-4 Lx, and are assumed for the others.
-    pub(crate) const fn log_bar_mebibytes(self) -> u8 {
-        if self.is_virtual_function() { 0 } else { 5 }
+    pub(crate) const fn is_bluefield(self) -> bool {
+        matches!(self, Self::BlueField | Self::BlueFieldDpu)
     }
 
-    /// The size of the MSI-X table. A virtual function's is assumed.
-    pub(crate) const fn vectors(self) -> u16 {
-        if self.is_virtual_function() { 12 } else { 64 }
+    /// Whether the model has its e-switch, and virtual functions behind that. The recorded card's was not recorded.
+    pub const fn has_switch(self) -> bool {
+        matches!(self, Self::Cx4Lx | Self::Cx4 | Self::Cx5 | Self::Cx6Dx | Self::BlueFieldDpu)
     }
 
     /// The bits of PTYS for the port's speeds, fastest highest: 1G KX, 10G CR, 25G CR and, on the cards

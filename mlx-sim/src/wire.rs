@@ -82,7 +82,7 @@ pub(crate) struct CableEnd(Weak<Shared>);
 
 impl CableEnd {
     pub(crate) fn to(far: &Card) -> Self {
-        Self(Arc::downgrade(&far.0))
+        Self(Arc::downgrade(&far.adapter))
     }
 
     pub(crate) fn send(&self, arrival: Arrival) {
@@ -108,13 +108,13 @@ impl Wire for CableEnd {
     fn flush(&self) {
         if let Some(far) = self.0.upgrade() {
             // A card empties its inbox before it does anything else.
-            Card(far).act(|_| ());
+            Card::of(far).act(|_| ());
         }
     }
 
     fn unplugged(&self) {
         if let Some(far) = self.0.upgrade() {
-            Card(far).act(|model| model.set_wire(None, false));
+            Card::of(far).act(|model| model.set_wire(None, false));
         }
     }
 }

@@ -29,12 +29,15 @@ const KERNEL_PARAMETERS: &str = "console=ttyS0 quiet panic=-1 intel_iommu=on mit
 #[derive(clap::Parser)]
 #[command(
     after_help = "The script finds the cards' PCI addresses in $CARD0, $CARD1 and so on, their profiles in \
-    $PROFILE0 and so on, the --file files in $IN, and a folder for its results in $OUT."
+    $PROFILE0 and so on, the host's function of a DPU $CARD0 in $HOST0, the --file files in $IN, and a folder for its results in $OUT."
 )]
 pub(crate) struct Arguments {
     /// Adds a modelled card. Ethernet ones are cabled in pairs, and InfiniBand ones to a switch.
     #[arg(long = "card", value_name = "PROFILE[@SEED]", required = true)]
     cards: Vec<String>,
+    /// Adds this many VFs of the first card, or of its host, as $VF0_1 and so on. `set_vfs` in dpu-helpers.sh enables them.
+    #[arg(long, value_name = "COUNT", default_value_t = 0)]
+    vfs: u8,
     /// Copies this file into the guest's $IN.
     #[arg(long = "file", value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -72,6 +75,15 @@ impl Arguments {
         if self.one_slot { (0, index) } else { (index, 0) }
     }
 
+    /// The further functions, each with its variable and as `mlx sim` names it. Each gets a root port after the cards'.
+    fn functions(&self) -> impl Iterator<Item = (usize, String, String)> {
+        let dpus = self.cards.iter().enumerate().filter(|(_, card)| card.starts_with("bluefield-dpu"));
+        let hosts = dpus.map(|(index, _)| (format!("HOST{index}"), format!("{index}:host")));
+        let vfs = (1..=self.vfs).map(|number| (format!("VF0_{number}"), format!("0:vf{number}")));
+        let ports = self.place(self.cards.len() - 1).0 + 1..;
+        ports.zip(hosts.chain(vfs)).map(|(port, (variable, name))| (port, variable, name))
+    }
+
     /// Bash that sets the script's variables and arguments.
     fn environment(&self) -> String {
         let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
@@ -81,6 +93,9 @@ impl Arguments {
             let (port, function) = self.place(index);
             lines.push(format!("export CARD{index}=0000:{:02x}:00.{function}", port + 1));
             lines.push(format!("export PROFILE{index}={}", quote(profile)));
+        }
+        for (port, variable, _) in self.functions() {
+            lines.push(format!("export {variable}=0000:{:02x}:00.0", port + 1));
         }
         let arguments: Vec<_> = self.script_arguments.iter().map(|argument| quote(argument)).collect();
         lines.push(format!("set -- {}\n", arguments.join(" ")));
@@ -102,7 +117,8 @@ pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     if arguments.out.is_some() {
         model_options.extend(["--log".into(), out.into()]);
     }
-    let cards = Cards::start(&programs, &arguments.cards, folder, &model_options)?;
+    let functions: Vec<_> = arguments.functions().map(|(.., name)| name).collect();
+    let cards = Cards::with_functions(&programs, &arguments.cards, &functions, folder, &model_options)?;
     // A minute more covers the boot.
     let limit = minutes(u64::from(arguments.minutes) + 1);
     let machine = relay_output(out, || run_within(qemu(&tree, folder, &cards, arguments), limit));
@@ -142,8 +158,10 @@ fn qemu(tree: &Tree, folder: &Path, cards: &Cards, arguments: &Arguments) -> Com
             format!("local,path={name}/,mount_tag={name},security_model=none,multidevs=remap{access}");
         qemu.args(["-virtfs", &options]);
     }
-    for index in 0..arguments.cards.len() {
-        let (port, function) = arguments.place(index);
+    let places = (0..arguments.cards.len()).map(|index| arguments.place(index));
+    for (index, (port, function)) in
+        places.chain(arguments.functions().map(|(port, ..)| (port, 0))).enumerate()
+    {
         if function == 0 {
             qemu.args(["-device", &format!("pcie-root-port,id=port{port},chassis={}", port + 1)]);
         }

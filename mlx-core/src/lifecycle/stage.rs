@@ -91,7 +91,7 @@ pub enum Stage {
     DoorbellPage,
     /// Creating the queue for the device's own events.
     EventQueue,
-    /// On a DPU's embedded CPU, enabling the host's function.
+    /// On the embedded CPU of a DPU in separated-host mode, enabling the host's function.
     EnableHost,
     /// Allocating the protection domain.
     ProtectionDomain,
@@ -320,7 +320,8 @@ impl Stage {
             Self::SetDriverVersion => info.general.driver_version(),
             Self::QueryEthernet => info.general.eth_net_offloads(),
             Self::QuerySteering => info.general.nic_flow_table(),
-            Self::EnableHost => info.embedded_cpu,
+            // The manager of an e-switch does that once the switch is ready.
+            Self::EnableHost => info.embedded_cpu && !info.general.eswitch_manager(),
             Self::QuerySpecialKeys => info.general.terminate_scatter_list_mkey(),
             _ if self >= Self::TransportDomain && info.require_ethernet().is_err() => false,
             Self::QueueCounters => info.general.max_qp_cnt() != 0,
@@ -385,11 +386,7 @@ impl Stage {
                 notes.offers_source_ports = is_set == (self == Self::QueryRoceLimits);
             }
             Self::QueryDefaults | Self::QueryGeneral => {
-                control.read_info(PAGE, |info| info.general.as_mut_bytes());
-                Error::require(
-                    !(control.info.embedded_cpu && control.info.general.eswitch_manager()),
-                    "this driver: it is a DPU's e-switch manager (eswitch_manager), and the DPU must be in separated-host mode",
-                )?;
+                control.read_info(PAGE, |info| info.general.as_mut_bytes())
             }
             Self::Initialise => control.progress = Progress::Initialised,
             Self::QueryEthernet => control.read_info(PAGE, |info| info.ethernet.as_mut_bytes()),

@@ -21,7 +21,7 @@ fn every_profile_comes_up_and_leaves_nothing_behind() {
             let info = station.device.info();
             assert_eq!(info.mac.0, station.card.mac());
             assert_eq!(info.is_physical(), !profile.is_virtual_function(), "{profile}");
-            assert_eq!(info.embedded_cpu, profile == Profile::BlueField);
+            assert_eq!(info.embedded_cpu, matches!(profile, Profile::BlueField | Profile::BlueFieldDpu));
             assert_eq!(station.device.firmware_pages(), station.card.pages_held());
             station.finish();
         }
@@ -114,14 +114,6 @@ fn a_card_that_another_driver_left_running_is_taken_over() {
         open(&card).close().on(&card).unwrap();
         assert_eq!((card.violations(), card.live_objects()), (vec![], vec![]));
     }
-}
-
-#[test]
-fn a_dpu_that_manages_the_eswitch_is_refused_by_name() {
-    let card = Card::with_options(Profile::BlueField, small().eswitch_manager(true));
-    let error = Device::open(card.hal(), Config::new()).on(&card).unwrap_err();
-    assert!(error.to_string().contains("e-switch manager"), "{error}");
-    assert_clean(&card);
 }
 
 #[test]

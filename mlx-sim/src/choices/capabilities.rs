@@ -49,10 +49,10 @@ super::choices! {
     /// Offloads see through VXLAN and GRE (`tunnel_stateless_vxlan` and `_gre`).
     has_tunnels: bool = [true, false], if unrecorded_ethernet;
     /// The card inserts VLAN tags (`wqe_vlan_insert`).
-    has_vlan_insertion: bool = [true, false], if |profile| matches!(profile, Profile::Cx5 | Profile::BlueField);
+    has_vlan_insertion: bool = [true, false], if |profile| matches!(profile, Profile::Cx5) || profile.is_bluefield();
     /// One WQE can send several frames (`multi_pkt_send_wqe`, and its enhanced kind).
     has_multi_packet: bool = [true, false],
-        if |profile| matches!(profile, Profile::Cx4Lx | Profile::Cx5 | Profile::BlueField);
+        if |profile| matches!(profile, Profile::Cx4Lx | Profile::Cx5) || profile.is_bluefield();
     /// Flow entries can count (`flow_counter`).
     has_flow_counters: bool = [true, false], if current_ethernet;
     /// Flow entries and tables can be changed, and a table can name its successor.

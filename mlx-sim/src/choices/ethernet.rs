@@ -95,6 +95,10 @@ super::choices! {
     uplink_follow: bool = [false, true], if unrecorded_manager;
     /// A frame from the wire that exceeds the MTU is dropped, rather than passed to a queue.
     enforces_mtu: bool = [true, false], if ethernet;
+    /// A vport is up until its manager says otherwise.
+    vports_start_up: bool = [false, true], if Profile::has_switch;
+    /// A change to a vport's lists between its event and the next arming still raises an event.
+    remembers_vport_changes: bool = [true, false], if Profile::has_switch;
 
     /// The clocks that can stamp completions (`rq_ts_format` and `sq_ts_format`).
     clocks: Clocks = [Clocks::FreeRunning, Clocks::RealTime, Clocks::Both], if current;

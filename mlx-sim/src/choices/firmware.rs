@@ -96,7 +96,11 @@ super::choices! {
     /// The most pages that one reclaim returns at teardown.
     teardown_batch: usize = [500, 100, 50_000], if borrows_pages;
     /// The pages that a DPU's host needs from the embedded CPU.
-    host_pages: u16 = [300, 0, 4465], if |profile| profile == Profile::BlueField;
+    host_pages: u16 = [300, 0, 4465], if Profile::is_bluefield;
+    /// The further pages that the e-switch's manager must supply when a driver starts on the host's function or a VF.
+    function_pages: u16 = [200, 0, 4465], if Profile::has_switch;
+    /// A VF has no MSI-X vector until its physical function gives it some from a pool.
+    pools_vectors: bool = [false, true], if |profile| profile == Profile::Cx5;
 
     /// Where the numbers of objects start.
     numbering: Numbering = [Numbering::Apart, Numbering::Low, Numbering::High];

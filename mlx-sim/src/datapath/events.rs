@@ -32,7 +32,7 @@ impl Model {
     pub(crate) fn create_event_queue(&mut self, call: Call<CreateEventQueue>) -> Outcome {
         let (context, general) = (*call.input.eq_context_entry(), self.function.capabilities.general());
         ensure(context.log_eq_size() <= general.log_max_eq_sz(), "the queue is too large")?;
-        ensure(context.intr() < self.profile.vectors(), "the function does not have this vector")?;
+        ensure(context.intr() < self.usable_vectors(), "the function does not have this vector")?;
         ensure(!context.ec(), "collapsed queues are not modelled")?;
         let mut storage = Storage::new(call.list, context.log_page_size(), context.page_offset());
         let ring = storage.ring(&mut self.bus, context.log_eq_size(), 6, Direction::Write)?;

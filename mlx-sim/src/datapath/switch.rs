@@ -1,7 +1,9 @@
 //! Where frames go: out of the port, round its loopback, or straight back into the function.
 
 use super::packet::{CHECKSUM_BYTES, Cast, ETHERNET_BYTES, destination};
+use crate::eswitch::UPLINK;
 use crate::firmware::count;
+use crate::flow::Packet;
 use crate::model::Model;
 use crate::rdma::LocalRoute;
 
@@ -22,7 +24,7 @@ pub enum Loop {
 
 /// Where a frame comes from, if it never left the function.
 #[derive(Clone, Copy)]
-pub(super) struct Sender {
+pub(crate) struct Sender {
     /// The transport domain.
     pub(super) domain: u32,
     pub(super) queue: u32,
@@ -53,14 +55,17 @@ impl Model {
         if !self.options.broken_loops.contains(&Loop::Frames) {
             let (vport, address) = (&self.function.vport, destination(&frame));
             if Cast::of(&frame) == Cast::Unicast {
-                if vport.owns(address) && !vport.context.disable_uc_local_lb() {
-                    return self.enter_function(&frame, Some(sender));
+                if vport.owns(address, self.is_switched()) && !vport.context.disable_uc_local_lb() {
+                    return self.enter_function(Packet::new(frame, self.own_vport(), 0), Some(sender));
                 }
             } else if !vport.context.disable_mc_local_lb() && self.admits(address) {
-                self.enter_function(&frame, Some(sender));
+                self.enter_function(Packet::new(frame.clone(), self.own_vport(), 0), Some(sender));
             }
         }
+        self.leave_function(frame, sender.queue);
+    }
 
+    pub(crate) fn leave_port(&mut self, frame: Vec<u8>) {
         let port = &mut self.function.port;
         if port.link {
             port.traffic.sent.count(&frame);
@@ -99,12 +104,15 @@ impl Model {
             return;
         }
         self.function.port.traffic.received.count(frame);
-        if self.admits(destination(frame)) && !self.receive_rdma(frame) {
-            self.enter_function(frame, None);
+        if self.is_switched() && !self.is_member() {
+            self.enter_switch(frame);
+        } else if self.admits(destination(frame)) && !self.receive_rdma(frame) {
+            self.enter_function(Packet::new(frame.to_vec(), UPLINK, 0), None);
         }
     }
 
-    fn enter_function(&mut self, frame: &[u8], sender: Option<Sender>) {
+    pub(crate) fn enter_function(&mut self, packet: Packet, sender: Option<Sender>) {
+        let frame = &packet.frame;
         if !self.fits_vport(frame) && self.options.ethernet.enforces_mtu {
             return count(self.function.vport.counters.received_errors_mut(), frame.len());
         }
@@ -112,7 +120,7 @@ impl Model {
             self.function.vport.count_received(frame);
         }
         if self.bus.master {
-            self.steer(crate::flow::Packet::new(frame.to_vec(), 0, 0), sender);
+            self.steer(packet, sender);
         }
     }
 }

@@ -11,6 +11,7 @@ use mlx_regs::capability::{
     CapabilityPage, EthernetCapabilities, FlowTableCapabilities, GeneralCapabilities, InlineRequirement,
     QueryCapabilities, SetCapabilities, SteeringCapabilities,
 };
+use mlx_regs::eswitch::{SchedulingCapabilities, SwitchCapabilities};
 use mlx_regs::transport::AtomicCapabilities;
 use mlx_regs::{Layout, Status};
 use zerocopy::IntoBytes;
@@ -18,6 +19,7 @@ use zerocopy::IntoBytes;
 use super::cx6dx::{self, overlay};
 use super::lifecycle::Stage;
 use super::{Call, INLINE_BYTES, Outcome, Refusal, ensure, padded, refuse};
+use crate::eswitch::{Role, adjust_for_role};
 use crate::model::Model;
 use crate::rdma::{assume_atomics, assume_rdma};
 use crate::{InlineMode, Options, Profile, flow};
@@ -82,8 +84,10 @@ pub(crate) struct Capabilities {
     pub(crate) roce: RoceCapabilities,
     /// Whether a driver may set `sw_r_roce_src_udp_port`. Until it has, the card chooses those ports.
     offers_source_ports: bool,
-    steering: Box<SteeringCapabilities>,
+    pub(crate) steering: Box<SteeringCapabilities>,
     pub(crate) switch_tables: Box<SwitchTableCapabilities>,
+    pub(crate) switch: SwitchCapabilities,
+    pub(crate) scheduling: SchedulingCapabilities,
 }
 
 impl Capabilities {
@@ -102,6 +106,8 @@ impl Capabilities {
             offers_source_ports: options.optional.chooses_source_ports,
             steering,
             switch_tables: Box::new(SwitchTableCapabilities::ZERO),
+            switch: SwitchCapabilities::ZERO,
+            scheduling: SchedulingCapabilities::ZERO,
         };
         if profile != Profile::Cx4LxRecorded {
             for general in [&mut this.current, &mut this.maximum] {
@@ -126,6 +132,7 @@ impl Capabilities {
             *this.steering = SteeringCapabilities::ZERO;
             this.steering.set_nic_rx_multi_path_tirs(options.optional.has_multi_path);
             *this.steering.flow_table_properties_nic_receive_mut() = receive;
+            adjust_for_role(&mut this, profile, options);
         }
         this
     }
@@ -153,12 +160,20 @@ impl Capabilities {
             }
             CapabilityPage::ROCE => self.roce = padded(page),
             CapabilityPage::FLOW_TABLE => *self.steering = padded(page),
+            CapabilityPage::ESWITCH_FLOW_TABLE => *self.switch_tables = padded(page),
+            CapabilityPage::ESWITCH => self.switch = padded(page),
+            CapabilityPage::QOS => self.scheduling = padded(page),
             _ => {}
         }
     }
 
     pub(crate) fn general(&self) -> &GeneralCapabilities {
         &self.current
+    }
+
+    /// Those in force, and their limits.
+    pub(crate) fn general_pages(&mut self) -> [&mut GeneralCapabilities; 2] {
+        [&mut self.current, &mut self.maximum]
     }
 
     pub(crate) fn chooses_source_ports(&self) -> bool {
@@ -193,13 +208,10 @@ fn assume_general(general: &mut GeneralCapabilities, profile: Profile, options: 
     general.set_scqe_break_moderation(false).set_nic_vport_change_event(false);
 
     // Assumed.
-    let manager = match profile {
-        Profile::Cx4LxVf => false,
-        Profile::BlueField => options.eswitch_manager,
-        _ => true,
-    };
+    let role = Role::of(profile, options);
+    let manager = role != Role::Virtual && profile != Profile::BlueField;
     general.set_eswitch_manager(manager).set_vport_group_manager(manager).set_vhca_group_manager(manager);
-    general.set_ets(!profile.is_virtual_function()).set_uar_sz(profile.log_bar_mebibytes());
+    general.set_ets(role != Role::Virtual).set_uar_sz(role.log_bar_mebibytes());
     general.set_dtor(options.firmware.slow_firmware).set_driver_version(true);
     general.set_max_flow_counter_15_0(u16::MAX).set_modify_rq_counter_set_id(true);
     general.set_cq_period_mode_modify(true).set_umr_ptr_rlky(true);
@@ -209,23 +221,24 @@ fn assume_general(general: &mut GeneralCapabilities, profile: Profile, options: 
     if profile.has_offloads() {
         flow::assume_offloads(general);
     }
-    if profile.is_virtual_function() {
+    if role == Role::Virtual {
         general.set_log_max_l2_table(0).set_log_max_current_uc_list(7).set_log_max_current_mc_list(8);
-        general.set_log_uar_page_sz(0).set_max_num_eqs(profile.vectors() + 4);
+        general.set_log_uar_page_sz(0).set_max_num_eqs(role.vectors() + 4);
     }
 }
 
 fn assume_ethernet(ethernet: &mut EthernetCapabilities, profile: Profile) {
     // Assumed: DPDK needs this for a ConnectX-4 Lx's kind of multi-packet send, and for a ConnectX-5's enhanced kind.
-    ethernet
-        .set_multi_pkt_send_wqe(matches!(profile, Profile::Cx4Lx | Profile::Cx5 | Profile::BlueField).into());
+    ethernet.set_multi_pkt_send_wqe(
+        matches!(profile, Profile::Cx4Lx | Profile::Cx5 | Profile::BlueField | Profile::BlueFieldDpu).into(),
+    );
 
     // Assumed, from what Linux and DPDK do for these cards.
     ethernet.set_self_lb_en_modifiable(true).set_reg_umr_sq(true);
     *ethernet.lro_timer_supported_periods_mut() = [8, 16, 32, 1024].map(Into::into);
     match profile {
         Profile::Cx4 => ethernet.set_wqe_inline_mode(InlineRequirement::L2),
-        Profile::Cx5 | Profile::BlueField => ethernet
+        Profile::Cx5 | Profile::BlueField | Profile::BlueFieldDpu => ethernet
             .set_wqe_inline_mode(InlineRequirement::NOT_REQUIRED)
             .set_wqe_vlan_insert(true)
             .set_enhanced_multi_pkt_send_wqe(true),
@@ -258,11 +271,13 @@ impl Model {
     }
 
     pub(super) fn query_capabilities(&mut self, call: Call<QueryCapabilities>) -> Outcome {
-        ensure(!call.input.other_function(), "there are no other functions to manage")?;
-        let capabilities = &self.function.capabilities;
+        let is_at_step_zero = self.function.lifecycle.interface_step == 0;
+        let profile = self.profile;
+        let named = self.named_function(call.input.other_function(), call.input.function_id())?;
+        let capabilities = &named.function.capabilities;
         let current = call.input.op_mod() & 1 != 0;
         let mut general = if current { capabilities.current } else { capabilities.maximum };
-        if self.function.lifecycle.interface_step == 0 {
+        if is_at_step_zero {
             general = at_step_zero(general);
         }
         let page = call.reply.capability_mut();
@@ -287,20 +302,18 @@ impl Model {
             CapabilityPage::PORT_SELECTION if general.port_selection_cap() => {
                 overlay(page, cx6dx::PORT_SELECTION)
             }
-            CapabilityPage::VDPA_EMULATION if self.profile == Profile::Cx6Dx => {
+            CapabilityPage::VDPA_EMULATION if profile == Profile::Cx6Dx => {
                 overlay(page, cx6dx::VDPA_EMULATION)
             }
             // No service pages on demand, the card lends no memory, and user space gets no events.
             CapabilityPage::ODP if general.pg() => {}
             CapabilityPage::DEVICE_MEMORY if general.device_memory() => {}
             CapabilityPage::DEVICE_EVENTS if general.event_cap() => {}
-            // There is no pacing or scheduling.
-            CapabilityPage::QOS if general.qos() => {}
+            CapabilityPage::QOS if general.qos() => copy(capabilities.scheduling.as_bytes()),
             CapabilityPage::ESWITCH_FLOW_TABLE if general.eswitch_manager() => {
                 copy(capabilities.switch_tables.as_bytes())
             }
-            // The e-switch can do nothing.
-            CapabilityPage::ESWITCH if general.eswitch_manager() => {}
+            CapabilityPage::ESWITCH if general.eswitch_manager() => copy(capabilities.switch.as_bytes()),
             _ => {
                 return refuse(Status::BAD_PARAMETER, "the function does not have this page of capabilities");
             }
@@ -309,10 +322,13 @@ impl Model {
     }
 
     pub(super) fn set_capabilities(&mut self, call: Call<SetCapabilities>) -> Outcome {
+        if call.input.other_function() {
+            ensure(call.input.op_mod() == CapabilityPage::GENERAL.maximum(), "this page cannot be set")?;
+            return self.assign_vectors(call.input.function_id(), &padded(call.input.capability()));
+        }
         if self.function.lifecycle.stage == Stage::Running {
             return refuse(Status::BAD_SYSTEM_STATE, "the function is already initialised");
         }
-        ensure(!call.input.other_function(), "there are no other functions to manage")?;
         let capabilities = &mut self.function.capabilities;
         if call.input.op_mod() == CapabilityPage::ATOMIC.maximum() {
             let mode = padded::<AtomicCapabilities>(call.input.capability()).atomic_req_8b_endianness_mode();

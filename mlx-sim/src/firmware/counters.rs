@@ -8,7 +8,6 @@ use mlx_regs::infiniband::InfinibandErrors;
 use mlx_regs::physical::{CounterGroup, PhysicalCounters};
 use zerocopy::IntoBytes;
 
-use super::vport::own_vport;
 use super::{Call, Outcome, Vport, ensure, existing};
 use crate::Card;
 use crate::ObjectKind::QueueCounters;
@@ -137,10 +136,10 @@ impl Model {
     }
 
     pub(super) fn query_vport_counters(&mut self, call: Call<QueryVportCounters>) -> Outcome {
-        own_vport(call.input.other_vport())?;
-        *call.reply = *self.function.vport.counters;
+        let named = self.named_function(call.input.other_vport(), call.input.vport_number())?;
+        *call.reply = *named.function.vport.counters;
         if call.input.clear() {
-            *self.function.vport.counters = QueryVportCountersReply::ZERO;
+            *named.function.vport.counters = QueryVportCountersReply::ZERO;
         }
         Ok(())
     }
@@ -155,7 +154,7 @@ impl Model {
     }
 
     pub(super) fn query_queue_counters(&mut self, call: Call<QueryQueueCounters>) -> Outcome {
-        own_vport(call.input.other_vport())?;
+        ensure(!call.input.other_vport(), "another function's queue counters cannot be read")?;
         let dropped =
             existing(self.function.objects.out_of_buffer.get_mut(&call.input.counter_set_id().into()))?;
         if let Some(transport) = self.function.objects.rdma.counters.get_mut(&call.input.counter_set_id()) {

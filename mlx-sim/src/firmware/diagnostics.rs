@@ -77,6 +77,6 @@ impl Model {
         if !self.function.capabilities.general().vnic_env_queue_counters() {
             return refuse(Status::BAD_OPCODE, "this firmware has no diagnostic counters");
         }
-        ensure(!call.input.other_vport(), "there are no other virtual ports")
+        self.named_vport(call.input.other_vport(), call.input.vport_number()).map(drop)
     }
 }

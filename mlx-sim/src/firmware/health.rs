@@ -61,7 +61,7 @@ impl Model {
     }
 
     pub(crate) fn offers_firmware_reset(&self) -> bool {
-        let could = !self.profile.is_virtual_function() && self.profile != Profile::Cx4LxRecorded;
+        let could = !self.is_virtual() && !self.is_member() && self.profile != Profile::Cx4LxRecorded;
         could && self.options.firmware.offers_firmware_reset
     }
 

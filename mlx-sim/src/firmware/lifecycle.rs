@@ -1,5 +1,7 @@
 //! The stages that a function goes through, and the commands that move it between them.
 
+use std::collections::BTreeSet;
+
 use mlx_regs::Status;
 use mlx_regs::command::Nop;
 use mlx_regs::function::{
@@ -9,10 +11,11 @@ use mlx_regs::function::{
 
 use super::pages::Owner;
 use super::{Call, Capabilities, Outcome, Port, Vport, ensure, refuse};
+use crate::Violation;
 use crate::datapath::Objects;
+use crate::eswitch::{HOST, Role};
 use crate::ledger::Ledger;
 use crate::model::{Model, Work};
-use crate::{Profile, Violation};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stage {
@@ -29,13 +32,17 @@ pub(crate) struct Lifecycle {
     /// Never `Booted`, which follows from the pages held.
     pub(super) stage: Stage,
     pub(super) interface_step: u16,
-    /// Whether an embedded-CPU function has enabled the host's.
-    pub(super) host_enabled: bool,
+    /// The functions that it has enabled: its VFs, or as 0 a DPU's host.
+    pub(crate) others: BTreeSet<u16>,
 }
 
 impl Lifecycle {
     pub(crate) fn is_enabled(&self) -> bool {
         self.stage != Stage::Disabled
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.stage == Stage::Running
     }
 }
 
@@ -64,10 +71,10 @@ impl Model {
     pub(super) fn enable(&mut self, call: Call<EnableHca>) -> Outcome {
         let owner = self.owner(call.input.embedded_cpu_function(), call.input.function_id())?;
         let lifecycle = &mut self.function.lifecycle;
-        if owner == Owner::Host {
+        if let Owner::Other(function) = owner {
+            ensure(function <= self.config.most_functions(), "only its own host enables a DPU's VF")?;
             in_order(lifecycle.stage == Stage::Running, "the function is not initialised")?;
-            in_order(!lifecycle.host_enabled, "the host's function is already enabled")?;
-            lifecycle.host_enabled = true;
+            in_order(lifecycle.others.insert(function), "that function is already enabled")?;
             self.request_host_pages();
         } else {
             in_order(lifecycle.stage == Stage::Disabled, "the function is already enabled")?;
@@ -79,9 +86,8 @@ impl Model {
     pub(super) fn disable(&mut self, call: Call<DisableHca>) -> Outcome {
         let owner = self.owner(call.input.embedded_cpu_function(), call.input.function_id())?;
         let function = &mut self.function;
-        if owner == Owner::Host {
-            in_order(function.lifecycle.host_enabled, "the host's function is not enabled")?;
-            function.lifecycle.host_enabled = false;
+        if let Owner::Other(other) = owner {
+            in_order(function.lifecycle.others.remove(&other), "that function is not enabled")?;
             self.request_host_pages();
             return Ok(());
         }
@@ -111,7 +117,7 @@ impl Model {
 
     pub(super) fn initialize(&mut self, _: Call<InitHca>) -> Outcome {
         in_order(self.function.lifecycle.stage != Stage::Running, "the function is already initialised")?;
-        if !self.has_init_pages() {
+        if !self.has_init_pages() || self.ties.lacks_pages {
             return refuse(Status::NO_RESOURCES, "firmware lacks its init pages");
         }
         self.function.lifecycle.stage = Stage::Running;
@@ -130,10 +136,13 @@ impl Model {
             }
             _ => return refuse(Status::BAD_PARAMETER, "the function lacks this kind of teardown"),
         }
-        in_order(!self.function.lifecycle.host_enabled, "the host's function is still enabled")?;
+        in_order(self.function.lifecycle.others.is_empty(), "another function is still enabled")?;
+        self.leave_switch();
         self.end_page_needs();
         let function = &mut self.function;
-        for object in function.objects.ledger.objects() {
+        // Linux 6.12 sets up an embedded CPU's ingress ACL twice, and never frees the first one's rewrite.
+        let is_excused = |kind| self.role == Role::EmbeddedCpu && kind == crate::ObjectKind::Rewrite;
+        for object in function.objects.ledger.objects().filter(|object| !is_excused(object.kind)) {
             self.bus.violate(Violation::TeardownWithLiveObject { object });
         }
         function.objects = Objects::default();
@@ -141,7 +150,7 @@ impl Model {
         function.lifecycle.stage = Stage::Enabled;
         function.vport = Vport::new(self.mac, &function.capabilities, &self.options);
         // The port is not the function's: it keeps its settings, and so a loopback that was left on.
-        if self.profile.is_virtual_function() {
+        if self.role == Role::Virtual {
             function.port = Port::new(self.profile, &self.options);
             self.tell_wire();
         }
@@ -167,11 +176,15 @@ impl Model {
 
     /// The function that a command's `embedded_cpu_function` and `function_id` name.
     pub(super) fn owner(&self, embedded_cpu: bool, function_id: u16) -> Result<Owner, super::Refusal> {
-        ensure(function_id == 0, "there are no virtual functions to manage")?;
-        match (self.profile == Profile::BlueField, embedded_cpu) {
-            (true, false) => Ok(Owner::Host),
-            (false, true) => refuse(Status::BAD_PARAMETER, "this is not an embedded-CPU function"),
-            _ => Ok(Owner::Own),
+        match (self.role, embedded_cpu, function_id) {
+            (Role::EmbeddedCpu, true, 0) => Ok(Owner::Own),
+            (_, true, _) => refuse(Status::BAD_PARAMETER, "there is no such embedded-CPU function"),
+            (Role::EmbeddedCpu, false, HOST) => Ok(Owner::Other(HOST)),
+            (_, false, 0) => Ok(Owner::Own),
+            _ if function_id <= self.config.most_functions() || self.has_member(function_id) => {
+                Ok(Owner::Other(function_id))
+            }
+            _ => refuse(Status::BAD_PARAMETER, "there is no such virtual function"),
         }
     }
 }

@@ -134,7 +134,7 @@ impl Model {
         let (supported, has_extended) =
             (Offer::new(self.profile).speeds, self.profile.has_extended_link_modes());
         if write {
-            ensure(!self.profile.is_virtual_function(), "a virtual function cannot set the speed")?;
+            ensure(!self.is_virtual(), "a virtual function cannot set the speed")?;
             let (extended, wanted) = match (register.eth_proto_admin(), register.ext_eth_proto_admin()) {
                 (original, 0) => (false, original),
                 (original, extended) => {

@@ -1,6 +1,6 @@
 //! The host's pages that firmware works in. The model keeps their addresses, and never touches them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::lifecycle::Stage;
 use super::{Call, Outcome, ensure, refuse};
+use crate::eswitch::{HOST, Role};
 use crate::model::Model;
 use crate::ring::addresses;
 use crate::{Direction, Profile, StartPages, Violation};
@@ -23,11 +24,11 @@ const EMBEDDED_CPU: u16 = 0x8000;
 const RELEASE_ALL: u16 = 0x4000;
 
 /// The function that pages are for.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Owner {
     Own,
-    /// The host's function, whose pages an embedded-CPU function supplies.
-    Host,
+    /// A VF, or as 0 a DPU's host. The e-switch's manager supplies their pages.
+    Other(u16),
 }
 
 #[derive(Default)]
@@ -37,11 +38,14 @@ struct Account {
     wanted: i32,
     /// Whether that need is waiting for an event queue to be told on.
     untold: bool,
+    /// Of another function: how many it needs in all, and whether the driver has said that it cannot give those.
+    need: u32,
+    refused: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Pages {
-    accounts: [Account; 2],
+    accounts: BTreeMap<Owner, Account>,
     /// Whether other commands wait for the function's own need to be answered.
     pub(super) stalled: bool,
     pub(super) withheld_until: Duration,
@@ -49,18 +53,22 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
+    fn of(&mut self, owner: Owner) -> &mut Account {
+        self.accounts.entry(owner).or_default()
+    }
+
     pub(crate) fn held(&self) -> usize {
-        self.accounts.iter().map(|account| account.held.len()).sum()
+        self.accounts.values().map(|account| account.held.len()).sum()
     }
 
     pub(crate) fn holds(&self, range: &Range<u64>) -> bool {
         let starts = range.start.saturating_sub(PAGE - 1)..range.end;
-        self.accounts.iter().any(|account| account.held.range(starts.clone()).next().is_some())
+        self.accounts.values().any(|account| account.held.range(starts.clone()).next().is_some())
     }
 
     pub(super) fn stop_asking(&mut self) {
         self.stalled = false;
-        for account in &mut self.accounts {
+        for account in self.accounts.values_mut() {
             (account.wanted, account.untold) = (0, false);
         }
     }
@@ -71,7 +79,7 @@ impl Model {
     fn start_pages(&self) -> (i32, i32) {
         match self.options.firmware.start_pages {
             // A virtual function's pages come from the driver of its physical function.
-            _ if self.profile.is_virtual_function() => (0, 0),
+            _ if self.is_virtual() => (0, 0),
             StartPages::Firmware14_12 if self.function.capabilities.general().log_max_qp() < 17 => (6, 4232),
             StartPages::Firmware14_12 => (6, 12_868),
             StartPages::Firmware14_22 => (6, 4465),
@@ -89,7 +97,7 @@ impl Model {
     }
 
     fn own_pages(&self) -> i64 {
-        self.function.pages.accounts[Owner::Own as usize].held.len() as i64
+        self.function.pages.accounts.get(&Owner::Own).map_or(0, |own| own.held.len() as i64)
     }
 
     pub(super) fn has_boot_pages(&self) -> bool {
@@ -105,7 +113,7 @@ impl Model {
         let count = match (call.input.op_mod(), owner) {
             (PagePhase::BOOT, Owner::Own) => self.boot_pages(),
             (PagePhase::INIT, Owner::Own) => self.init_pages(),
-            (PagePhase::REGULAR, _) => self.function.pages.accounts[owner as usize].wanted,
+            (PagePhase::REGULAR, _) => self.function.pages.of(owner).wanted,
             _ => return refuse(Status::BAD_PARAMETER, "there is no such phase for this function"),
         };
         call.reply.set_embedded_cpu_function(call.input.embedded_cpu_function()).set_num_pages(count);
@@ -117,8 +125,8 @@ impl Model {
         let count = call.input.input_num_entries() as usize;
         match call.input.op_mod() {
             PageAction::CANNOT_GIVE => {
-                let account = &mut self.function.pages.accounts[owner as usize];
-                account.wanted = account.wanted.min(0);
+                let account = self.function.pages.of(owner);
+                (account.wanted, account.refused) = (account.wanted.min(0), true);
             }
             PageAction::GIVE => self.take_pages(owner, count, call.list)?,
             PageAction::RECLAIM => {
@@ -130,7 +138,8 @@ impl Model {
             _ => return refuse(Status::BAD_PARAMETER, "there is no such action on pages"),
         }
         let pages = &mut self.function.pages;
-        pages.stalled &= pages.accounts[Owner::Own as usize].wanted > 0;
+        pages.stalled &= pages.of(Owner::Own).wanted > 0;
+        self.request_host_pages();
         Ok(())
     }
 
@@ -149,7 +158,7 @@ impl Model {
                 self.bus.violate(Violation::PageGivenTwice { address });
             }
         }
-        let account = &mut self.function.pages.accounts[owner as usize];
+        let account = self.function.pages.of(owner);
         account.held.extend(given);
         if account.wanted > 0 {
             account.wanted = (account.wanted - count as i32).max(0);
@@ -162,10 +171,10 @@ impl Model {
         let lifecycle = &self.function.lifecycle;
         let (running, withheld) =
             (lifecycle.stage == Stage::Running, self.now < self.function.pages.withheld_until);
-        let account = &mut self.function.pages.accounts[owner as usize];
+        let account = self.function.pages.of(owner);
         let spare = match owner {
             _ if self.faults.keeps_pages || withheld => 0,
-            Owner::Host if !lifecycle.host_enabled => usize::MAX,
+            Owner::Other(_) => account.held.len().saturating_sub(account.need as usize),
             _ if running => account.wanted.min(0).unsigned_abs() as usize,
             _ => self.options.firmware.teardown_batch,
         };
@@ -178,11 +187,19 @@ impl Model {
         }
         if account.wanted < 0 {
             account.wanted = (account.wanted + count as i32).min(0);
+            // Firmware that returned less than it was asked for offers the rest again.
+            if owner != Owner::Own && (1..asked).contains(&count) {
+                account.wanted = 0;
+            }
         }
         count as u32
     }
 
     pub(crate) fn request_pages(&mut self, count: i32, stall: bool) {
+        if self.is_member() {
+            self.ties.extra_pages = self.ties.extra_pages.saturating_add_signed(count);
+            return;
+        }
         self.function.pages.stalled = stall;
         self.set_need(Owner::Own, count);
     }
@@ -198,7 +215,7 @@ impl Model {
             _ => 0,
         };
         // Firmware has one request under way at a time, and can only make one if the driver listens.
-        let is_asking = pages.accounts[Owner::Own as usize].wanted != 0;
+        let is_asking = pages.of(Owner::Own).wanted != 0;
         if count != 0 && !is_asking && !self.listeners(EventType::PAGE_REQUEST).is_empty() {
             self.request_pages(count, count > 0 && self.options.firmware.waits_for_pages);
         }
@@ -213,23 +230,44 @@ impl Model {
         }
     }
 
-    /// The host's function needs pages when it is enabled, and none once it is disabled.
+    /// In separated-host mode the host's function is not modelled, but for the pages that it needs while enabled.
     pub(super) fn request_host_pages(&mut self) {
-        let held = self.function.pages.accounts[Owner::Host as usize].held.len() as i32;
-        if self.function.lifecycle.host_enabled {
-            self.set_need(Owner::Host, i32::from(self.options.firmware.host_pages) - held);
-        } else if self.function.capabilities.general().release_all_pages() {
-            // A driver that has asked for it is told to take them all, and gets no list.
-            self.function.pages.accounts[Owner::Host as usize] = Account::default();
-            let event = *{ PageRequestEvent::ZERO }.set_ec_function(RELEASE_ALL);
-            self.raise_event(EventType::PAGE_REQUEST, 0, event.as_bytes());
-        } else {
-            self.set_need(Owner::Host, -held);
+        if self.profile == Profile::BlueField {
+            let is_enabled = self.function.lifecycle.others.contains(&HOST);
+            self.need_pages_of(HOST, if is_enabled { self.options.firmware.host_pages.into() } else { 0 });
         }
     }
 
+    /// Asks for what another function lacks of `need`, or offers what it has beyond, one request at a time. Returns
+    /// whether it waits for pages, and whether they were refused.
+    pub(crate) fn need_pages_of(&mut self, function: u16, need: u32) -> (bool, bool) {
+        let (owner, need) = (Owner::Other(function), need.min(i32::MAX as u32));
+        let releases_all = self.function.capabilities.general().release_all_pages();
+        let account = self.function.pages.of(owner);
+        if std::mem::replace(&mut account.need, need) != need {
+            account.refused = false;
+            if need == 0 {
+                account.wanted = account.wanted.min(0);
+            }
+        }
+        let lack = need as i32 - account.held.len() as i32;
+        let verdict = (lack > 0 && !account.refused, lack > 0 && account.refused);
+        if lack >= 0 && account.wanted < 0 {
+            account.wanted = 0;
+        }
+        if need == 0 && lack != 0 && releases_all {
+            // A driver that has asked for it is told to take them all, and gets no list.
+            *account = Account::default();
+            let event = *{ PageRequestEvent::ZERO }.set_ec_function(RELEASE_ALL).set_func_id(function);
+            self.raise_event(EventType::PAGE_REQUEST, 0, event.as_bytes());
+        } else if account.wanted == 0 && (verdict.0 || lack < 0) {
+            self.set_need(owner, lack);
+        }
+        verdict
+    }
+
     fn set_need(&mut self, owner: Owner, count: i32) {
-        let account = &mut self.function.pages.accounts[owner as usize];
+        let account = self.function.pages.of(owner);
         account.wanted = count.max(-(account.held.len() as i32));
         account.untold = account.wanted != 0;
         self.tell_page_needs();
@@ -240,13 +278,14 @@ impl Model {
         if self.listeners(EventType::PAGE_REQUEST).is_empty() {
             return;
         }
-        for owner in [Owner::Own, Owner::Host] {
-            let account = &mut self.function.pages.accounts[owner as usize];
+        for owner in Vec::from_iter(self.function.pages.accounts.keys().copied()) {
+            let account = self.function.pages.of(owner);
             if std::mem::take(&mut account.untold) {
-                let embedded_cpu = self.profile == Profile::BlueField && owner == Owner::Own;
+                let embedded_cpu = self.role == Role::EmbeddedCpu && owner == Owner::Own;
                 let mut event = PageRequestEvent::ZERO;
                 event
                     .set_ec_function(if embedded_cpu { EMBEDDED_CPU } else { 0 })
+                    .set_func_id(if let Owner::Other(function) = owner { function } else { 0 })
                     .set_num_pages(account.wanted);
                 self.raise_event(EventType::PAGE_REQUEST, 0, event.as_bytes());
             }

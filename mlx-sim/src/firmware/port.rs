@@ -193,7 +193,7 @@ impl Model {
     }
 
     pub(super) fn access_register(&mut self, call: Call<AccessRegister>) -> Outcome {
-        let physical = !self.profile.is_virtual_function();
+        let physical = !self.is_virtual();
         let general = *self.function.capabilities.general();
         let classes = general.ets();
         match call.input.register_id() {
@@ -334,7 +334,7 @@ impl Model {
         first_port(register.local_port())?;
         let mut kept = self.function.port.physical.flow_control;
         if write {
-            ensure(!self.profile.is_virtual_function(), "a virtual function cannot set flow control")?;
+            ensure(!self.is_virtual(), "a virtual function cannot set flow control")?;
             let general = self.function.capabilities.general();
             let has_right = general.vport_group_manager()
                 && (general.qos() || register.prio_mask_tx() | register.prio_mask_rx() == 0);

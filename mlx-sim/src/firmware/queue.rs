@@ -139,7 +139,7 @@ impl Model {
 
     pub(crate) fn run_commands(&mut self) {
         while self.health.stopped.is_none() {
-            let stalled = self.function.pages.stalled;
+            let stalled = self.function.pages.stalled || self.ties.awaits_pages;
             let queue = &mut self.function.commands.pending;
             let runnable = |pending: &Pending| {
                 pending.due <= self.now

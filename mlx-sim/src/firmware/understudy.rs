@@ -104,6 +104,9 @@ impl Understudy {
         let general = general.iter().find_map(|modifier| pages.get(modifier)).map(|page| padded(page));
         let options = options.roce(general.is_none_or(|general: GeneralCapabilities| general.roce()));
         let profile = match general {
+            Some(general) if embedded_cpu && GeneralCapabilities::eswitch_manager(&general) => {
+                Profile::BlueFieldDpu
+            }
             _ if embedded_cpu => Profile::BlueField,
             Some(general) => nearest(&general, &pages, &options),
             None => Profile::default(),
@@ -148,7 +151,7 @@ fn nearest(general: &GeneralCapabilities, pages: &BTreeMap<u16, Vec<u8>>, option
     Profile::ALL
         .iter()
         .copied()
-        .filter(|&profile| profile != Profile::BlueField)
+        .filter(|&profile| !profile.is_bluefield())
         .min_by_key(rank)
         .unwrap_or_default()
 }
@@ -181,8 +184,7 @@ impl Rehearsal<'_> {
         let model = &mut self.model;
         match opcode {
             Opcode::ENABLE_HCA
-                if padded::<EnableHca>(input).embedded_cpu_function()
-                    == (model.profile == Profile::BlueField) =>
+                if padded::<EnableHca>(input).embedded_cpu_function() == model.profile.is_bluefield() =>
             {
                 self.met = Met::default();
                 // A reset is no command, so only this shows it.

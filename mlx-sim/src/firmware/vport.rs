@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mlx_regs::Status;
 use mlx_regs::counter::QueryVportCountersReply;
+use mlx_regs::eswitch::{AdminState, VportSide};
 use mlx_regs::offload::{AddVxlanPort, DeleteVxlanPort};
 use mlx_regs::steering::{DeleteL2Entry, SetL2Entry};
 use mlx_regs::vport::{
@@ -14,6 +15,7 @@ use mlx_regs::vport::{
 use super::port::{DEFAULT_MTU, MAX_MTU};
 use super::{Call, Capabilities, Outcome, ensure, existing, refuse};
 use crate::Options;
+use crate::eswitch::Change;
 use crate::model::Model;
 
 pub(crate) struct Vport {
@@ -56,18 +58,15 @@ impl Vport {
         self.l2_table.values().any(|&known| known == address)
     }
 
-    /// Whether the function has claimed a unicast address, so that its own frames to it stay inside.
-    pub(crate) fn owns(&self, address: [u8; 6]) -> bool {
-        self.lists(address) || self.in_l2_table(address)
+    /// Whether the function has claimed a unicast address, so that its own frames to it stay inside. With an
+    /// FDB, the L2 table holds other functions' too.
+    pub(crate) fn owns(&self, address: [u8; 6], is_switched: bool) -> bool {
+        self.lists(address) || !is_switched && self.in_l2_table(address)
     }
 }
 
 fn entry(address: [u8; 6]) -> [u8; 8] {
     zerocopy::transmute!(MacEntry::from(address))
-}
-
-pub(crate) fn own_vport(other_vport: bool) -> Outcome {
-    ensure(!other_vport, "there are no other virtual ports to manage")
 }
 
 impl Model {
@@ -81,17 +80,18 @@ impl Model {
             multicast || promiscuous || vport.in_l2_table(destination)
         } else {
             // Whoever manages the switch follows the lists, and ignores an untrusted function's wish for more.
-            vport.lists(destination) || promiscuous && !self.profile.is_virtual_function()
+            vport.lists(destination) || promiscuous && !self.is_virtual()
         }
     }
 
     pub(super) fn query_vport(&mut self, call: Call<QueryVport>) -> Outcome {
-        own_vport(call.input.other_vport())?;
-        let (vport, kind) = (&self.function.vport, call.input.allowed_list_type());
+        let named = self.named_function(call.input.other_vport(), call.input.vport_number())?;
+        let (vport, kind) = (&named.function.vport, call.input.allowed_list_type());
         ensure(kind <= AddressList::VLAN, "there is no such list")?;
         let list = &vport.lists[usize::from(kind.0)];
         let context = call.reply.nic_vport_context_mut();
         *context = vport.context;
+        context.set_node_guid(named.node_guid.unwrap_or(vport.context.node_guid()));
         context.set_allowed_list_type(kind).set_allowed_list_size(list.len() as u16);
         for (place, entry) in call.reply_list.as_chunks_mut().0.iter_mut().zip(list) {
             *place = *entry;
@@ -100,20 +100,25 @@ impl Model {
     }
 
     pub(super) fn modify_vport(&mut self, call: Call<ModifyVport>) -> Outcome {
-        own_vport(call.input.other_vport())?;
+        let named = self.named_vport(call.input.other_vport(), call.input.vport_number())?;
+        if call.input.other_vport() || call.input.field_select().change_event() {
+            return self.manage_vport(named, call.input);
+        }
         let general = self.function.capabilities.general();
         let (select, wanted) = (call.input.field_select(), call.input.nic_vport_context());
         let vport = &mut self.function.vport;
         let mut context = vport.context;
         let managed = select.affiliation() || select.node_guid() || select.port_guid() || select.min_inline();
-        ensure(!managed && !select.change_event(), "this part of the context cannot be changed")?;
+        ensure(!managed, "this part of the context cannot be changed")?;
         if select.mtu() {
             ensure((64..=MAX_MTU).contains(&wanted.mtu()), "the MTU is out of range")?;
             context.set_mtu(wanted.mtu());
+            self.ties.changes |= Change::MTU;
         }
         if select.promisc() {
             context.set_promisc_uc(wanted.promisc_uc()).set_promisc_mc(wanted.promisc_mc());
             context.set_promisc_all(wanted.promisc_all());
+            self.ties.changes |= Change::MODES;
         }
         if select.permanent_address() {
             ensure(general.vport_group_manager(), "only a manager can change a permanent address")?;
@@ -146,15 +151,21 @@ impl Model {
             let fits = |entry: &[u8; 8]| kind == AddressList::VLAN || entry[2] & 1 == kind.0;
             ensure(list.iter().all(fits), "an address is in the wrong list")?;
             vport.lists[usize::from(kind.0)] = list.to_vec();
+            self.ties.changes |= [Change::UNICAST, Change::MULTICAST, Change::VLANS][usize::from(kind.0)];
         }
         vport.context = context;
         Ok(())
     }
 
     pub(super) fn query_vport_state(&mut self, call: Call<QueryVportState>) -> Outcome {
-        own_vport(call.input.other_vport())?;
-        ensure(call.input.op_mod() == 0, "only the function's own side of the virtual port is modelled")?;
-        call.reply.set_admin_state(1).set_state(if self.function.port.link {
+        let vport = self.named_vport(call.input.other_vport(), call.input.vport_number())?;
+        let admin_state = match VportSide(call.input.op_mod()) {
+            VportSide::FUNCTION => AdminState::UP,
+            VportSide::SWITCH if call.input.other_vport() => self.admin_state(vport),
+            _ => return refuse(Status::BAD_PARAMETER, "this side of the virtual port cannot be read"),
+        };
+        let link = self.function_at(vport).function.port.link;
+        call.reply.set_admin_state(admin_state.0).set_state(if link {
             VportState::UP
         } else {
             VportState::DOWN
@@ -163,11 +174,14 @@ impl Model {
     }
 
     pub(super) fn modify_vport_state(&mut self, call: Call<ModifyVportState>) -> Outcome {
-        const UPLINK: u16 = 2;
-        own_vport(call.input.other_vport())?;
-        ensure(call.input.op_mod() == UPLINK, "only the uplink's state is modelled")?;
+        let vport = self.named_vport(call.input.other_vport(), call.input.vport_number())?;
+        let (side, state) = (VportSide(call.input.op_mod()), AdminState(call.input.admin_state()));
+        ensure(state.name().is_some(), "there is no such state")?;
+        if side == VportSide::SWITCH && call.input.other_vport() {
+            return self.set_admin_state(vport, state);
+        }
+        ensure(side == VportSide::UPLINK && !call.input.other_vport(), "this state cannot be set")?;
         ensure(self.function.capabilities.general().uplink_follow(), "the uplink has no state of its own")?;
-        ensure(call.input.admin_state() <= 2, "there is no such state")?;
         self.function.port.uplink = call.input.admin_state() != 0;
         self.tell_wire();
         Ok(())
@@ -212,7 +226,7 @@ impl Model {
             "the function has no VXLAN offload",
         )?;
         // Both are assumed, from what Linux never does.
-        ensure(!self.profile.is_virtual_function(), "only a physical function has VXLAN ports")?;
+        ensure(!self.is_virtual(), "only a physical function has VXLAN ports")?;
         if self.function.vport.vxlan_ports.len() == 4 {
             return refuse(Status::LIMIT_EXCEEDED, "the table of VXLAN ports is full");
         }

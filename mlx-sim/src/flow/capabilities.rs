@@ -39,7 +39,6 @@ pub(crate) fn receive_tables(offloads: bool) -> FlowTableCapabilities {
     table
 }
 
-#[expect(dead_code, reason = "no profile has an FDB yet")]
 pub(crate) fn switch_tables(offloads: bool) -> Box<SwitchTableCapabilities> {
     let mut fdb = receive_tables(offloads);
     fdb.set_push_vlan(offloads);

@@ -131,7 +131,7 @@ impl Model {
     fn check_actions(&self, table: &Table, entry: &Entry) -> Outcome {
         use FlowAction as Action;
         let (actions, limits) = (entry.actions, self.table_limits(table.domain.table_type()));
-        let is_acl = matches!(table.domain, Domain::Ingress(_) | Domain::Egress(_));
+        let is_acl = matches!(table.domain, Domain::Ingress(_) | Domain::Egress(_) | Domain::Rdma);
         let offered = [
             (Action::COUNT, true),
             (Action::REFORMAT, table.context.reformat_en()),

@@ -14,20 +14,19 @@ use std::collections::BTreeMap;
 use mlx_regs::capability::FlowTableCapabilities;
 use mlx_regs::steering::FlowTableType;
 
-#[expect(unused_imports, reason = "no profile has an FDB yet")]
-pub(crate) use self::capabilities::switch_tables;
-pub(crate) use self::capabilities::{assume_offloads, receive_tables};
+pub(crate) use self::capabilities::{assume_offloads, receive_tables, switch_tables};
 pub(crate) use self::walk::{Exit, Packet};
+use crate::eswitch::UPLINK;
 use crate::firmware::{Refusal, ensure};
 use crate::model::Model;
-
-const UPLINK: u16 = 0xffff;
 
 /// A set of tables that has one root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Domain {
     /// What the function receives.
     Receive,
+    /// Which frames from the e-switch are the manager's RoCE's. The others go on to its receive tables.
+    Rdma,
     Fdb,
     /// What that vport sends, before the FDB.
     Ingress(u16),
@@ -39,6 +38,7 @@ impl Domain {
     fn table_type(self) -> FlowTableType {
         match self {
             Self::Receive => FlowTableType::NIC_RX,
+            Self::Rdma => FlowTableType::RDMA_RX,
             Self::Fdb => FlowTableType::FDB,
             Self::Ingress(_) => FlowTableType::ESW_INGRESS_ACL,
             Self::Egress(_) => FlowTableType::ESW_EGRESS_ACL,
@@ -58,14 +58,6 @@ pub(crate) struct Flow {
 }
 
 impl Model {
-    fn own_vport(&self) -> u16 {
-        0
-    }
-
-    fn has_vport(&self, number: u16) -> bool {
-        number == self.own_vport() || number == UPLINK
-    }
-
     pub(crate) fn has_root(&self, domain: Domain) -> bool {
         self.function.objects.flow.roots.contains_key(&domain)
     }
@@ -75,6 +67,7 @@ impl Model {
         match kind {
             FlowTableType::NIC_RX => *capabilities.receive_tables(),
             _ if !capabilities.general().eswitch_manager() => FlowTableCapabilities::ZERO,
+            FlowTableType::RDMA_RX => *capabilities.steering.flow_table_properties_nic_receive_rdma(),
             FlowTableType::FDB => *switch.flow_table_properties_nic_esw_fdb(),
             FlowTableType::ESW_INGRESS_ACL => *switch.flow_table_properties_esw_acl_ingress(),
             FlowTableType::ESW_EGRESS_ACL => *switch.flow_table_properties_esw_acl_egress(),
@@ -89,6 +82,7 @@ impl Model {
         let domain = match kind {
             FlowTableType::ESW_INGRESS_ACL => Domain::Ingress(vport),
             FlowTableType::ESW_EGRESS_ACL => Domain::Egress(vport),
+            FlowTableType::RDMA_RX if !other_vport => Domain::Rdma,
             _ => {
                 ensure(!other_vport, "only an ACL can be another vport's")?;
                 if kind == FlowTableType::FDB { Domain::Fdb } else { Domain::Receive }

@@ -78,6 +78,10 @@ impl Model {
     ) -> Result<Option<u32>, Refusal> {
         let (flow, miss) = (&self.function.objects.flow, context.table_miss_id());
         match context.table_miss_action() {
+            2 if domain == Domain::Rdma => Ok(None),
+            _ if domain == Domain::Rdma => {
+                refuse(Status::BAD_PARAMETER, "only a miss to the receive tables is modelled")
+            }
             _ if !self.table_limits(domain.table_type()).identified_miss_table_mode() => Ok(None),
             0 => Ok(None),
             1 => flow.require_higher(domain, miss, level).map(|()| Some(miss)),

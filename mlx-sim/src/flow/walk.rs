@@ -66,7 +66,8 @@ impl Flow {
 impl Model {
     /// The copies that come out, in the order of the entries' destinations. None means that it was dropped.
     pub(crate) fn walk(&mut self, domain: Domain, packet: Packet) -> Vec<(Exit, Packet)> {
-        let default = |packet| (domain != Domain::Receive).then_some((Exit::Default, packet));
+        let default =
+            |packet| (!matches!(domain, Domain::Receive | Domain::Rdma)).then_some((Exit::Default, packet));
         if !self.has_root(domain) {
             return Vec::from_iter(default(packet));
         }

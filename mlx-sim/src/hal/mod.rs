@@ -42,12 +42,13 @@ pub struct SimHal {
 impl SimHal {
     pub(crate) fn new(card: &Card) -> Self {
         card.act(|model| {
-            let platform = &card.0.platform;
+            let platform = &card.side.platform;
             model.bus.memory = Some(platform.clone());
             set_command(model, model.bus.master);
 
-            let mut properties = Properties::new(model.profile.device_id(), model.bar_bytes() as usize);
-            let vectors = model.profile.vectors();
+            let mut properties =
+                Properties::new(model.role.device_id(model.profile), model.bar_bytes() as usize);
+            let vectors = model.role.vectors();
             properties.interrupt_vectors = model.options.interrupt_vectors.unwrap_or(vectors).min(vectors);
             properties.atomic_doorbells = model.options.atomic_doorbells;
             properties.cache_line = model.options.ethernet.cache_line;
@@ -58,7 +59,7 @@ impl SimHal {
     }
 
     fn platform(&self) -> &Platform {
-        &self.card.0.platform
+        &self.card.side.platform
     }
 
     fn drive<T>(&self, access: impl FnOnce(&mut Model) -> T) -> Result<T, HalError> {
@@ -220,6 +221,6 @@ unsafe impl Hal for SimHal {
 impl Card {
     /// The requests that came through the in-process platform whole, with their doorbells (BlueFlame).
     pub fn blue_flames(&self) -> u64 {
-        self.0.platform.blue_flames.load(Ordering::Relaxed)
+        self.side.platform.blue_flames.load(Ordering::Relaxed)
     }
 }

@@ -3,6 +3,7 @@
 use mlx_regs::capability::{GeneralCapabilities, PortType};
 use mlx_regs::transport::{AtomicCapabilities, AtomicOperations};
 
+use crate::eswitch::Role;
 use crate::{Options, Profile};
 
 pub(crate) fn assume_rdma(general: &mut GeneralCapabilities, profile: Profile, options: &Options) {
@@ -38,7 +39,7 @@ pub(crate) fn assume_rdma(general: &mut GeneralCapabilities, profile: Profile, o
         // Assumed: without enhanced IPoIB, such a port has no Ethernet queues.
         general.set_log_max_sq(0).set_log_max_rq(0);
         general.set_log_max_current_uc_list(0).set_log_max_current_mc_list(0).set_log_max_l2_table(0);
-    } else if profile.is_virtual_function() {
+    } else if Role::of(profile, options) == Role::Virtual {
         general.set_cc_modify_allowed(false);
     }
 }

@@ -64,11 +64,10 @@ impl Model {
             let blocked = (multicast && pair.context.block_lb_mc()).then_some(pair.number);
             self.function.objects.rdma.looped.push_back((frame.clone(), blocked));
         }
-        if !stays && link {
-            if self.infiniband.is_none() {
-                crate::datapath::pad(&mut frame);
-                self.function.port.traffic.sent.count(&frame);
-            }
+        if !stays && self.infiniband.is_none() {
+            crate::datapath::pad(&mut frame);
+            self.leave_function(frame, 0);
+        } else if !stays && link {
             self.put_on_wire(frame);
         }
     }

@@ -243,7 +243,7 @@ fn interrupt_info(card: &Card, body: &[u8]) -> Result<Vec<u8>> {
         return Err(Errno::INVAL);
     };
     let (flags, count) = match kind {
-        INTX => (MASKS_ITSELF, u32::from(!card.profile().is_virtual_function())),
+        INTX => (MASKS_ITSELF, u32::from(!card.inspect(crate::model::Model::is_virtual))),
         MSIX => (0, card.vectors().into()),
         _ => (0, 0),
     };

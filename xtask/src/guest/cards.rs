@@ -62,13 +62,28 @@ impl Cards {
         folder: &Path,
         options: &[OsString],
     ) -> Result<Self> {
-        let sockets: Vec<_> =
-            (0..profiles.len()).map(|index| folder.join(format!("card{index}.sock"))).collect();
+        Self::with_functions(programs, profiles, &[], folder, options)
+    }
+
+    /// The same with further functions of those cards, such as `0:host`, whose indices follow the cards'.
+    pub(super) fn with_functions(
+        programs: &Programs,
+        profiles: &[String],
+        functions: &[String],
+        folder: &Path,
+        options: &[OsString],
+    ) -> Result<Self> {
+        let sockets: Vec<_> = (0..profiles.len() + functions.len())
+            .map(|index| folder.join(format!("card{index}.sock")))
+            .collect();
         let mut command = Command::new(programs.mlx()?);
         // Linux takes longer over a card with RDMA, so only the checks that need it ask for it.
         command.args(["sim", "--no-roce"]).args(options).stdin(Stdio::null()).stdout(Stdio::piped());
         for (socket, profile) in sockets.iter().zip(profiles) {
             command.arg("--socket").arg(socket).arg(format!("--card={profile}"));
+        }
+        for (socket, function) in sockets[profiles.len()..].iter().zip(functions) {
+            command.arg(format!("--function={function}={}", socket.display()));
         }
         let mut cards = Self { process: command.spawn().context("cannot run `mlx sim`")?, sockets };
 

@@ -35,6 +35,7 @@ pub(super) fn stage_script(folder: &Path, arguments: &Arguments) -> Result<()> {
     fs::write(folder.join("in/init.sh"), include_str!("../../guest/init.sh"))?;
     fs::write(folder.join("in/bin/helpers.sh"), include_str!("../../guest/helpers.sh"))?;
     fs::write(folder.join("in/bin/stations.sh"), include_str!("../../guest/stations.sh"))?;
+    fs::write(folder.join("in/bin/dpu-helpers.sh"), include_str!("../../guest/dpu-helpers.sh"))?;
     fs::write(folder.join("in/bin/remote-ping.sh"), include_str!("../../guest/remote-ping.sh"))?;
     fs::write(folder.join("in/bin/roce-helpers.sh"), include_str!("../../guest/roce-helpers.sh"))?;
     for stream in ["out/stdout.log", "out/stderr.log"] {
