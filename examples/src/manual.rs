@@ -6,6 +6,8 @@ mod readme {}
 mod architecture {}
 #[doc = include_str!("../../docs/connections.md")]
 mod connections {}
+#[doc = include_str!("../../docs/eswitch.md")]
+mod eswitch {}
 #[doc = include_str!("../../docs/ethernet.md")]
 mod ethernet {}
 #[doc = include_str!("../../docs/infiniband.md")]

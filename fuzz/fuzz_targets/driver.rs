@@ -10,13 +10,14 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
 use mlx_core::dma::{Burst, Packet, Pool, PoolConfig};
+use mlx_core::eswitch::{SwitchConfig, VportConfig};
 use mlx_core::ethernet::{
     Filter, ReceiveConfig, ReceiveQueue, RssConfig, RssGroup, Rule, RuleHandle, SendConfig, SendQueue,
 };
 use mlx_core::regs::Status;
 use mlx_core::regs::init::HealthSyndrome;
 use mlx_core::regs::opcode::DeliveryStatus;
-use mlx_core::{CompletionConfig, CompletionQueue, Device, Error, EventQueue, EventQueueConfig, Operation};
+use mlx_core::{CompletionConfig, CompletionQueue, Device, Error, EventQueue, EventQueueConfig, Operation, Vport};
 use mlx_fuzz::traffic::{Asked, Recipe};
 use mlx_fuzz::{Patch, pick};
 use mlx_sim::{Card, Fault, Moment, Profile, SimHal};
@@ -69,6 +70,11 @@ enum Control {
     Loopback(bool),
     Counters,
     Settle,
+    Switch { representors: bool, hold_host: bool },
+    Functions(u8),
+    Vport { number: u8, vlan: Option<u8>, trusted: bool, megabits: u8 },
+    SendTo(i8),
+    FollowSwitch,
     RecoverDevice,
     RecoverSending,
     RecoverReceiving,
@@ -314,6 +320,26 @@ impl Run {
                     device.steer(first!(&*things, Rx)?, Filter::new().promiscuous(promiscuous))
                 ));
             }
+            Control::Switch { representors, hold_host } => {
+                let config = SwitchConfig::new().hold_host(hold_host);
+                let config = if representors { config.representors(first!(&*things, Rx)?) } else { config };
+                return Some(run!(device.start_switch(config)));
+            }
+            // On a DPU, through the register that stands for the host's driver.
+            Control::Functions(count) => match card.host() {
+                Some(host) => return Some(host.write_config(0xfd, &[count % 4])),
+                None => return Some(run!(device.set_virtual_functions((count % 4).into()))),
+            },
+            Control::Vport { number, vlan, trusted, megabits } => {
+                let config = VportConfig::new().trusted(trusted).rate_limit(megabits.into());
+                let config = vlan.map_or(config, |id| config.vlan(id.into(), 0));
+                return Some(run!(device.set_vport(Vport::virtual_function((number % 4).into()), config)));
+            }
+            Control::SendTo(number) => {
+                let vport = Vport::virtual_function((number % 4) as u16);
+                return Some(run!(device.send_to(first!(&*things, Tx)?, vport)));
+            }
+            Control::FollowSwitch => return Some(run!(device.follow_switch())),
             Control::Mtu(mtu) => return Some(run!(device.set_mtu(mtu.into()))),
             Control::Loopback(looped) => return Some(run!(device.set_loopback(looped))),
             Control::Counters => return Some(run!(device.vport_counters())).map(drop),

@@ -3,9 +3,10 @@
 use std::net::Ipv4Addr;
 
 use mlx_core::dma::{Checksums, Offloads, PoolConfig};
+use mlx_core::eswitch::{SwitchConfig, VportConfig};
 use mlx_core::ethernet::{Filter, ReceiveConfig, RssConfig, Rule, SendConfig};
 use mlx_core::hal::Hal;
-use mlx_core::{CompletionConfig, Device, Error, EventQueueConfig, MacAddress, Moderation, Operation};
+use mlx_core::{CompletionConfig, Device, Error, EventQueueConfig, MacAddress, Moderation, Operation, Vport};
 use mlx_sim::Card;
 
 /// The errors so far.
@@ -23,6 +24,7 @@ pub fn use_all<H: Hal>(card: &Card, device: &mut Device<H>) -> Vec<Error> {
     let mut errors = Errors::default();
     use_queues(card, device, &mut errors);
     use_port(card, device, &mut errors);
+    use_switch(card, device, &mut errors);
     for pages in [3, -2] {
         card.request_pages(pages);
         errors.note(device.settle().wait(&mut card.delay()));
@@ -70,6 +72,18 @@ fn use_queues<H: Hal>(card: &Card, device: &mut Device<H>, errors: &mut Errors) 
             }
         }
         errors.note(tx.send(&mut burst));
+    }
+}
+
+fn use_switch<H: Hal>(card: &Card, device: &mut Device<H>, errors: &mut Errors) {
+    let (delay, vf) = (&mut card.delay(), Vport::virtual_function(1));
+    // The register that stands for the driver of the VFs' function.
+    card.host().into_iter().for_each(|host| host.write_config(0xfd, &[1]));
+    if errors.note(device.start_switch(SwitchConfig::new()).wait(delay)).is_some() {
+        errors.note(device.set_vport(vf, VportConfig::new().vlan(7, 1).rate_limit(10)).wait(delay));
+        errors.note(device.follow_switch().wait(delay));
+        let last = device.vports().last();
+        errors.note(last.map(|it| device.switch_counters(it.vport).wait(delay)).transpose());
     }
 }
 

@@ -83,6 +83,7 @@ fn gather<H: Hal>(device: DeviceName, port: &mut Port<'_, H>) -> Result<Value> {
             "board": board.escape_ascii().to_string(),
             "virtual_function": !info.is_physical(),
             "embedded_cpu": info.embedded_cpu,
+            "eswitch_manager": info.general.eswitch_manager(),
             "port_type": if info.is_ethernet() { "Ethernet" } else { "InfiniBand" },
         },
         "firmware": info.firmware.to_string(),

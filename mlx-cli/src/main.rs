@@ -19,6 +19,7 @@ mod round_trip;
 mod selftest;
 mod sim;
 mod sm;
+mod switch;
 
 use std::process::ExitCode;
 
@@ -56,12 +57,15 @@ enum Command {
     List(list::Arguments),
     /// Be the subnet manager of an InfiniBand fabric
     Sm(sm::Arguments),
+    /// Manage the e-switch, so that all functions reach each other and the wire
+    Switch(switch::Arguments),
     /// Serve modelled cards to QEMU over vfio-user
     Sim(sim::Arguments),
 }
 
 fn run(Arguments { device, command }: Arguments) -> anyhow::Result<()> {
     if let Command::Capture(capture::Arguments { tap: Some(_), .. })
+    | Command::Switch(switch::Arguments { tap: Some(_), .. })
     | Command::Host(host::Arguments { tap: Some(_), .. }) = command
         && !device.is_model()
     {
@@ -78,6 +82,7 @@ fn run(Arguments { device, command }: Arguments) -> anyhow::Result<()> {
         Command::Decode(decode) => decode::run(&decode),
         Command::List(list) => list::run(&list),
         Command::Sm(sm) => sm::run(device, &sm),
+        Command::Switch(switch) => switch::run(device, &switch),
         Command::Sim(sim) => sim::run(&device, &sim),
     }
 }

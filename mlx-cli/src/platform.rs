@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use embedded_hal::delay::DelayNs;
-use mlx_core::hal::Hal;
+use mlx_core::hal::SrIov;
 use mlx_hal_linux::{Interrupt, PciAddress, Sleep, Vfio};
 use mlx_sim::{Card, Choice, Options, Tap};
 
@@ -16,7 +16,7 @@ pub(crate) const VECTOR: u16 = 0;
 
 /// A command that drives a card, written once for every HAL.
 pub(crate) trait Job: Sized {
-    fn run<H: Hal>(self, hal: H, platform: &mut Platform) -> Result<()>;
+    fn run<H: SrIov>(self, hal: H, platform: &mut Platform) -> Result<()>;
 
     /// The host would not give up the card.
     fn unavailable(self, error: anyhow::Error) -> Result<()> {

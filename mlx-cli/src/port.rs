@@ -48,7 +48,16 @@ pub(crate) fn with_port<H: Hal, T>(
     platform: &mut Platform,
     work: impl FnOnce(&mut Port<'_, H>) -> Result<T>,
 ) -> Result<T> {
-    let mut port = Port::open(hal, platform, Config::new())?;
+    with_configured_port(hal, platform, Config::new(), work)
+}
+
+pub(crate) fn with_configured_port<H: Hal, T>(
+    hal: H,
+    platform: &mut Platform,
+    config: Config,
+    work: impl FnOnce(&mut Port<'_, H>) -> Result<T>,
+) -> Result<T> {
+    let mut port = Port::open(hal, platform, config)?;
     let mut outcome = work(&mut port);
     let restored = port.restore().context("cannot restore the port's settings");
     for ending in [restored, port.close(), platform.verdict().unwrap_or(Ok(()))] {

@@ -274,3 +274,18 @@ pub unsafe trait Hal: Send + Sync + 'static {
     /// Whether that reset has ended, with BAR 0 and the interrupts usable as they were before it.
     fn reset_finished(&self) -> Result<bool, HalError>;
 }
+
+/// A platform that can put a physical function's VFs on the bus, for
+/// [`Device::set_virtual_functions`](crate::Device::set_virtual_functions). It is apart from [`Hal`], so that an image
+/// without VFs has none of it.
+pub trait SrIov: Hal {
+    /// How many the function can have. Without the SR-IOV capability it is 0.
+    fn most_virtual_functions(&self) -> Result<u16, HalError>;
+
+    /// Starts enabling that many, or disabling all. The count moves only to or from 0; if it is so already, nothing
+    /// happens. After a reset, the driver asks again for the count that it had.
+    fn start_virtual_functions(&self, count: u16) -> Result<(), HalError>;
+
+    /// Whether that has ended. Neither call waits.
+    fn virtual_functions_ready(&self) -> Result<bool, HalError>;
+}

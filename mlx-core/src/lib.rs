@@ -83,6 +83,8 @@ mod lifecycle;
 
 pub mod ethernet;
 
+pub mod eswitch;
+
 #[cfg(feature = "rdma")]
 pub mod rdma;
 

@@ -127,10 +127,46 @@ impl<S: ConfigSpace, C: Cache> Board<S, C> {
     /// - Nothing else drives a function that the scan writes to, now or while its [`Card`] or
     ///   [`BareMetal`] lives. The description stays true while an [`InterruptPin`](crate::InterruptPin) is in use.
     pub unsafe fn scan<const N: usize>(self, delay: &mut impl DelayNs) -> Result<[Card<S, C>; N], Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.find::<N, false>(delay) }
+    }
+
+    /// The same, with addresses and bus numbers for all the VFs that each card can have. Their BARs follow the card's.
+    ///
+    /// # Safety
+    ///
+    /// As for [`scan`](Self::scan).
+    pub unsafe fn scan_with_functions<const N: usize>(
+        self,
+        delay: &mut impl DelayNs,
+    ) -> Result<[Card<S, C>; N], Error> {
+        if self.assigned {
+            return Err(Error::Board("there is no room for VFs on a bus that an earlier stage has set up"));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.find::<N, true>(delay) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`scan`](Self::scan).
+    #[inline(always)]
+    unsafe fn find<const N: usize, const FUNCTIONS: bool>(
+        self,
+        delay: &mut impl DelayNs,
+    ) -> Result<[Card<S, C>; N], Error> {
         self.check()?;
         let mut found = [Found::NOTHING; N];
         // SAFETY: the caller vouches for the bus.
-        unsafe { scan::find(&self.config_space, self.register_window, self.assigned, &mut found, delay) }?;
+        unsafe {
+            scan::find::<_, FUNCTIONS>(
+                &self.config_space,
+                self.register_window,
+                self.assigned,
+                &mut found,
+                delay,
+            )
+        }?;
         let card = |index| Card { board: self.clone(), found: *found.get(index).unwrap_or(&Found::NOTHING) };
         Ok(core::array::from_fn(card))
     }

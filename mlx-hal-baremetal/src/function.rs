@@ -220,6 +220,23 @@ impl<S: ConfigSpace> Function<S> {
         }
     }
 
+    /// Its configuration space, unless that must be left alone or is gone.
+    pub(crate) fn running_header(&self) -> Result<&Header<S>, HalError> {
+        if self.phase.load(Acquire) != RUNNING {
+            return Err(HalError::Other { what: "the function is being reset", code: 0 });
+        }
+        Some(&self.header).filter(|header| header.is_present()).ok_or(HalError::Removed)
+    }
+
+    /// Starts a wait of at least that many milliseconds. Outside a reset, the phase's time holds its end.
+    pub(crate) fn pause(&self, length: u32, now: Clock) {
+        self.phase_began.store(milliseconds(now).wrapping_add(length + u32::from(length != 0)), Relaxed);
+    }
+
+    pub(crate) fn is_pausing(&self, longest: u32, now: Clock) -> bool {
+        (1..=longest + 1).contains(&self.phase_began.load(Relaxed).wrapping_sub(milliseconds(now)))
+    }
+
     /// Reads the clock afresh: the write that began the phase may have been long in coming.
     fn enter(&self, phase: u8, now: Clock) {
         self.phase_began.store(milliseconds(now), Relaxed);

@@ -47,6 +47,7 @@ mod hal;
 mod interrupt;
 mod registers;
 mod scan;
+mod sriov;
 
 pub use arena::Arena;
 #[doc(hidden)]

@@ -25,6 +25,8 @@ pub(crate) struct Found {
     pub(crate) cpu_address: usize,
     pub(crate) bytes: usize,
     pub(crate) pin: Option<PinRoute>,
+    /// Of the size of each VF's BAR 0, or 0 if they have no room.
+    pub(crate) log_function_bytes: u8,
 }
 
 impl Found {
@@ -34,15 +36,16 @@ impl Found {
         cpu_address: 0,
         bytes: 0,
         pin: None,
+        log_function_bytes: 0,
     };
 }
 
-/// Fills `found`, or fails.
+/// Fills `found`, or fails. With `FUNCTIONS`, each card's VFs get room too.
 ///
 /// # Safety
 ///
 /// As for [`Board::scan`](crate::Board::scan).
-pub(crate) unsafe fn find<S: ConfigSpace>(
+pub(crate) unsafe fn find<S: ConfigSpace, const FUNCTIONS: bool>(
     space: &S,
     window: Window,
     assigned: bool,
@@ -50,7 +53,7 @@ pub(crate) unsafe fn find<S: ConfigSpace>(
     delay: &mut impl DelayNs,
 ) -> Result<(), Error> {
     let root = *space.buses().start();
-    let mut walk = Walk {
+    let mut walk = Walk::<_, _, FUNCTIONS> {
         space,
         window,
         assigned,
@@ -88,7 +91,7 @@ fn is_bridge(header: &Header<impl ConfigSpace>) -> bool {
     header.read(HEADER) >> 16 & 0x7f == 1
 }
 
-struct Walk<'a, S, D> {
+struct Walk<'a, S, D, const FUNCTIONS: bool> {
     space: &'a S,
     window: Window,
     assigned: bool,
@@ -102,7 +105,7 @@ struct Walk<'a, S, D> {
     not_ready: Option<PciAddress>,
 }
 
-impl<S: ConfigSpace, D: DelayNs> Walk<'_, S, D> {
+impl<S: ConfigSpace, D: DelayNs, const FUNCTIONS: bool> Walk<'_, S, D, FUNCTIONS> {
     /// `above` is the bridge that leads to the bus, if that is of PCI Express.
     fn bus(&mut self, bus: u8, above: Option<&Express<'_, S>>, depth: u8) -> Result<(), Error> {
         // Some root ports show the one device of their link under all 32 numbers.
@@ -133,7 +136,12 @@ impl<S: ConfigSpace, D: DelayNs> Walk<'_, S, D> {
                     card.pin = card.pin.map(|pin| pin.through(header.address.device));
                 }
             } else if is_card(header.read(ID)) && self.count < self.found.len() {
-                let card = self.card(&header)?;
+                let mut card = self.card(&header)?;
+                if FUNCTIONS {
+                    let limit = *self.space.buses().end();
+                    let (bytes, bus) = crate::sriov::make_room(&header, &mut card, self.window, limit)?;
+                    (self.free, self.last_bus) = (self.free + bytes, self.last_bus.max(bus));
+                }
                 match_payload()?;
                 if let Some(slot) = self.found.get_mut(self.count) {
                     *slot = card;
@@ -243,7 +251,14 @@ impl<S: ConfigSpace, D: DelayNs> Walk<'_, S, D> {
         defmt::debug!("found {}, with {=u64} bytes of registers at {=u64:#x}", function, needed, bus_address);
         let pin = (header.read(INTERRUPT) >> 8) as u8;
         let pin = matches!(pin, 1..=4).then_some(PinRoute { device: function.device, pin });
-        Ok(Found { address: function, bus_address, cpu_address, bytes: needed as usize, pin })
+        Ok(Found {
+            address: function,
+            bus_address,
+            cpu_address,
+            bytes: needed as usize,
+            pin,
+            log_function_bytes: 0,
+        })
     }
 }
 

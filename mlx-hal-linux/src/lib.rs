@@ -27,6 +27,7 @@ mod ioctl;
 mod mapping;
 mod obstacle;
 mod ranges;
+mod sriov;
 mod vfio;
 
 pub use address::{ParseAddressError, PciAddress};

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use mlx_core::hal::{DeviceAddress, DmaKind, DmaMemory, Hal, HalError, Properties};
+use mlx_core::hal::{DeviceAddress, DmaKind, DmaMemory, Hal, HalError, Properties, SrIov};
 use rustix::io::Errno;
 use vfio_bindings::bindings::vfio::{VFIO_PCI_BAR0_REGION_INDEX, VFIO_PCI_CONFIG_REGION_INDEX};
 
@@ -17,6 +17,7 @@ use crate::error::{failed_to, hal_error};
 use crate::group::{Membership, lock};
 use crate::host::{DEFAULT_LOCKED_MEMORY, Host};
 use crate::mapping::Mapping;
+use crate::sriov::VirtualFunctions;
 use crate::{Interrupt, Obstacle, OpenError, PciAddress, barrier, interrupt, ioctl};
 
 const COMMAND_REGISTER: u64 = 4;
@@ -92,6 +93,7 @@ impl Options {
             properties,
             interrupts,
             reset: Mutex::new(None),
+            functions: VirtualFunctions::new(format!("/sys/bus/pci/devices/{address}").into()),
             opened: Instant::now(),
         })
     }
@@ -112,6 +114,7 @@ pub struct Vfio {
     interrupts: Vec<Interrupt>,
     /// The kernel's reset blocks and the driver's steps must not, so a thread waits for it.
     reset: Mutex<Option<JoinHandle<Result<(), HalError>>>>,
+    functions: VirtualFunctions,
     opened: Instant,
 }
 
@@ -164,6 +167,21 @@ impl Drop for Vfio {
 impl fmt::Debug for Vfio {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Vfio").field("address", &self.address).finish_non_exhaustive()
+    }
+}
+
+/// The process must be allowed to write the function's `sriov_numvfs`, and `vfio-pci` needs `enable_sriov=1`.
+impl SrIov for Vfio {
+    fn most_virtual_functions(&self) -> Result<u16, HalError> {
+        self.functions.most()
+    }
+
+    fn start_virtual_functions(&self, count: u16) -> Result<(), HalError> {
+        self.functions.start(count)
+    }
+
+    fn virtual_functions_ready(&self) -> Result<bool, HalError> {
+        self.functions.is_ready()
     }
 }
 

@@ -39,6 +39,7 @@ const RUNS: &[(&str, Step)] = &[
     ("rdma-peers", guest::checks::rdma_peers),
     ("connections", guest::checks::connections),
     ("infiniband", guest::checks::infiniband),
+    ("eswitch", guest::checks::eswitch),
     ("packing", guest::checks::packing),
     ("obstacles", guest::checks::obstacles),
     ("layouts", |context| evidence_test(context, "layouts", "")),
@@ -65,6 +66,7 @@ const ONLY_IN_FULL: &[&str] = &[
     "rdma-peers",
     "connections",
     "infiniband",
+    "eswitch",
     "packing",
     "rdma-stress",
 ];

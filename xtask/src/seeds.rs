@@ -8,8 +8,8 @@ use crate::ci::{Context, Outcome};
 use crate::guest::cards::Programs;
 use crate::process::{self, minutes, read_within};
 
-const PROFILES: [&str; 8] =
-    ["cx4lx-14.12", "cx4lx", "cx4", "cx4lx-vf", "cx4-ib", "cx5", "cx6dx", "bluefield"];
+const PROFILES: [&str; 9] =
+    ["cx4lx-14.12", "cx4lx", "cx4", "cx4lx-vf", "cx4-ib", "cx5", "cx6dx", "bluefield", "bluefield-dpu"];
 
 pub(crate) fn check(context: &Context) -> Result<Outcome> {
     let programs = Programs::build(context.shell)?;

@@ -6,7 +6,7 @@ use mlx_core::{Awaited, Error};
 
 use super::Outcome::{self, Pass, Skip};
 use super::checks::{self, Bench, Check};
-use super::{Selftest, infiniband, rdma};
+use super::{Selftest, eswitch, infiniband, rdma};
 use crate::port::Port;
 use crate::probe::NoOwnFrameFilter;
 
@@ -33,10 +33,18 @@ impl Selftest {
             let reason = reason.to_owned();
             if !self.proves("rdma own address", outcome) {
                 self.leave_out(port, rdma::all(), &reason);
-                return Ok(());
+                return self.check_switch(port, looped);
             }
         }
-        self.run_checks(port, looped, rdma::all())
+        self.run_checks(port, looped, rdma::all())?;
+        self.check_switch(port, looped)
+    }
+
+    fn check_switch<H: Hal>(&mut self, port: &mut Port<'_, H>, looped: bool) -> Result<()> {
+        if port.device.info().embedded_cpu && port.device.info().general.eswitch_manager() {
+            self.run_checks(port, looped, vec![("e-switch", eswitch::representors)])?;
+        }
+        Ok(())
     }
 
     fn proves(&mut self, name: &'static str, outcome: Result<Outcome>) -> bool {

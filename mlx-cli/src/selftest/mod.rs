@@ -1,6 +1,7 @@
 //! `mlx selftest`: brings the card up, checks it by sending to itself, and tears it down.
 
 mod checks;
+mod eswitch;
 mod frames;
 mod infiniband;
 mod loops;

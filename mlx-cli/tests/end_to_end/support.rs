@@ -11,7 +11,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub(crate) const PHYSICAL_PROFILES: [&str; 6] = ["cx4lx-14.12", "cx4lx", "cx4", "cx5", "cx6dx", "bluefield"];
+pub(crate) const PHYSICAL_PROFILES: [&str; 7] =
+    ["cx4lx-14.12", "cx4lx", "cx4", "cx5", "cx6dx", "bluefield", "bluefield-dpu"];
 
 pub(crate) struct Folder(TempDir);
 

@@ -14,7 +14,7 @@ pub(super) struct Backlog {
 
 impl Backlog {
     /// As many as there are events of which none [repeats](Event::repeats) another, so one can always give way.
-    const ROOM: usize = if cfg!(feature = "rdma") { 18 } else { 13 };
+    const ROOM: usize = if cfg!(feature = "rdma") { 19 } else { 14 };
     pub(super) const MEMORY: MemoryNeeds = MemoryNeeds::private((Self::ROOM + 1) * size_of::<Event>(), 1);
 
     pub(super) fn new(platform: &Platform) -> Result<Self, Error> {

@@ -52,9 +52,9 @@ pub(crate) trait Books: Any + Send {
 }
 
 /// A place for each feature that has books.
-pub(super) type Shelf = [Option<PrivateBox<dyn Books>>; 3];
+pub(super) type Shelf = [Option<PrivateBox<dyn Books>>; 4];
 
-/// What any one feature's books take at most, and a few short lists in them.
+/// What any one feature's books take at most, and a few short lists in them. The e-switch's are not counted.
 const LARGEST: usize = 384;
 pub(super) const MEMORY: MemoryNeeds = MemoryNeeds::private(2 * LARGEST + 256, 8);
 

@@ -80,7 +80,6 @@ impl Control {
     }
 
     /// For an output that ends in a list of `bytes`.
-    #[cfg(feature = "rdma")]
     pub(crate) async fn query_list(
         &mut self,
         request: Request<'_>,

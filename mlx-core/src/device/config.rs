@@ -22,6 +22,7 @@ pub struct Config {
     pub(crate) start_timeout_ms: u32,
     pub(crate) command_timeout_ms: Option<u32>,
     pub(crate) most_firmware_pages: usize,
+    pub(crate) most_function_pages: u32,
     pub(crate) observer: Option<&'static dyn CommandObserver>,
     pub(crate) recoverable: bool,
 }
@@ -35,6 +36,7 @@ impl Config {
             start_timeout_ms: 120_000,
             command_timeout_ms: None,
             most_firmware_pages: (1 << 30) / PAGE,
+            most_function_pages: (128 << 20) / PAGE as u32,
             observer: None,
             recoverable: false,
         }
@@ -73,6 +75,14 @@ impl Config {
     /// The most memory that firmware is lent, whatever it asks for. The default is 1 GiB.
     pub const fn firmware_memory_limit(mut self, bytes: usize) -> Self {
         self.most_firmware_pages = bytes / PAGE;
+        self
+    }
+
+    /// The most memory that firmware is lent for one VF. The default is 128 MiB. All VFs together get at most half of
+    /// [`firmware_memory_limit`](Self::firmware_memory_limit).
+    pub const fn virtual_function_memory_limit(mut self, bytes: usize) -> Self {
+        self.most_function_pages =
+            if bytes / PAGE > u32::MAX as usize { u32::MAX } else { (bytes / PAGE) as u32 };
         self
     }
 

@@ -104,7 +104,7 @@ impl Control {
                 progress: Progress::Stopped,
                 is_resetting: false,
                 registers,
-                pages: PageService::new(PageStore::new(platform, config.most_firmware_pages)),
+                pages: PageService::new(PageStore::new(platform, config)),
                 ledger: Ledger::new(platform),
                 shelf: [const { None }; _],
                 events: None,
@@ -128,7 +128,13 @@ impl Control {
         if !self.commands.has_failed()
             && let Err(error) = &self.pages.advance(&mut self.commands)
         {
-            self.upkeep_failed(error);
+            // A VF that asks for too much is no failure of its manager's.
+            match error {
+                Error::OutOfMemory { .. } if self.pages.serves_a_vf => {
+                    self.report(Event::UpkeepFailed(*error))
+                }
+                _ => self.upkeep_failed(error),
+            }
         }
         for &slot in &SlotId::ORDINARY {
             if !self.commands.has_ended(slot) {
@@ -258,7 +264,7 @@ impl Control {
         // SAFETY: the caller's promise.
         unsafe { self.commands.start_over() };
         (self.progress, self.is_resetting, self.common) = (Progress::Stopped, false, Common::default());
-        self.pages = PageService::new(PageStore::new(&self.platform, self.config.most_firmware_pages));
+        self.pages = PageService::new(PageStore::new(&self.platform, &self.config));
         self.shelf.iter_mut().flatten().for_each(|books| books.forget_card());
         self.ledger.forget_card(&self.platform);
         (self.events, self.events_live, self.upkeep_failure) = (None, false, None);
@@ -283,12 +289,14 @@ impl Control {
     }
 }
 
-/// Every reply to a creating command has the object's number where this one has.
+/// Every reply to a creating command but one has the object's number where this one has.
 fn created_number(mut answer: Answer<'_>) -> u32 {
-    let word = answer.read::<AllocateFlowCounterReply>(0).flow_counter_id();
+    let is_later = answer.opcode() == Opcode::CREATE_SCHEDULING_ELEMENT;
+    let word = answer.read::<AllocateFlowCounterReply>(if is_later { 8 } else { 0 }).flow_counter_id();
     // The bits above each kind's number are reserved.
     match answer.opcode() {
         Opcode::ALLOC_FLOW_COUNTER
+        | Opcode::CREATE_SCHEDULING_ELEMENT
         | Opcode::ALLOC_PACKET_REFORMAT_CONTEXT
         | Opcode::ALLOC_MODIFY_HEADER_CONTEXT => word,
         Opcode::CREATE_EQ | Opcode::ALLOC_Q_COUNTER => word & 0xff,

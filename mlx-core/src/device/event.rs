@@ -1,6 +1,5 @@
 //! What a device reports of its own accord.
 
-use mlx_regs::capability::GeneralCapabilities;
 use mlx_regs::event::{
     CompletionQueueErrorEvent, CompletionQueueFault, EventEntry, EventType, PageRequestEvent, PortChange,
     WorkQueueEvent,
@@ -9,7 +8,7 @@ use mlx_regs::init::HealthSyndrome;
 use mlx_regs::physical::{ModuleEvent, ModuleFault, ModuleState, TemperatureEvent, WorkQueueKind};
 use zerocopy::{FromBytes, transmute};
 
-use super::Mishap;
+use super::{Info, Mishap};
 use crate::Error;
 use crate::queue::{NUMBER_MASK, QueueId};
 
@@ -73,6 +72,9 @@ pub enum Event {
     /// The device was polled too seldom, and the card found no room for its events. Any queue may have failed
     /// unreported, and the card may report no more. [Recover](crate::Device::recover) the device.
     EventsLost,
+    /// A function behind the e-switch has come or gone, or wants other addresses, or the device was recovered. Call
+    /// [`Device::follow_switch`](crate::Device::follow_switch).
+    SwitchChanged,
     /// An InfiniBand port waits for a subnet manager, or one has changed its LID, GIDs or partitions, or
     /// wants its multicast groups joined again.
     #[cfg(feature = "rdma")]
@@ -157,8 +159,8 @@ impl Mishap {
 impl Event {
     /// The events that the device's own queue takes. Those that firmware lacks give way to a repeat.
     pub(crate) fn subscribed(
-        general: &GeneralCapabilities,
-    ) -> [EventType; if cfg!(feature = "rdma") { 13 } else { 7 }] {
+        Info { general, embedded_cpu, .. }: &Info,
+    ) -> [EventType; if cfg!(feature = "rdma") { 15 } else { 9 }] {
         let optional = |present, kind| if present { kind } else { EventType::PORT_CHANGE };
         [
             optional(!general.page_request_disable(), EventType::PAGE_REQUEST),
@@ -167,6 +169,8 @@ impl Event {
             EventType::WORK_QUEUE_CATASTROPHE,
             optional(general.port_module_event(), EventType::PORT_MODULE),
             optional(general.temp_warn_event(), EventType::TEMPERATURE_WARNING),
+            optional(general.eswitch_manager(), EventType::VPORT_CHANGE),
+            optional(general.eswitch_manager() && *embedded_cpu, EventType::FUNCTIONS_CHANGED),
             #[cfg(feature = "rdma")]
             EventType::ACCESS_VIOLATION,
             #[cfg(feature = "rdma")]

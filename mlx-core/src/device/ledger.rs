@@ -49,7 +49,6 @@ impl<'a> Owner<'a> {
     }
 
     /// For an owner that a reset ends, whatever the object's kind.
-    #[cfg(feature = "rdma")]
     pub(crate) fn until_reset(claim: &'a Claim) -> Self {
         Self { outlasts_reset: false, ..claim.into() }
     }

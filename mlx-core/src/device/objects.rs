@@ -27,7 +27,6 @@ impl Control {
     }
 
     /// The same, with those that firmware would not destroy.
-    #[cfg(feature = "rdma")]
     pub(crate) fn held(&self, kind: &'static Kind) -> impl Iterator<Item = &Object> {
         self.ledger.of_kind(kind).map(|entry| &entry.object)
     }

@@ -28,15 +28,18 @@ pub(crate) enum Origin {
 
 pub(crate) struct PageService {
     pub(crate) store: PageStore,
+    /// One place is kept for the rest of a request that takes several commands.
     waiting: Deque<PageRequest, 4>,
     posted: Option<PageRequest>,
     /// What is being done about `posted`.
     action: PageAction,
-    /// Since the service was last idle.
+    /// Whether the latest that was started is a VF's.
+    pub(crate) serves_a_vf: bool,
+    /// Since the service was last idle, apart from VFs'.
     requests_in_a_row: u32,
     /// How long firmware may go without returning a page at teardown.
     pub(crate) timeout_ms: u32,
-    /// The same for the pages of a DPU's host.
+    /// The same for the pages of other functions.
     pub(crate) host_timeout_ms: u32,
 }
 
@@ -51,6 +54,7 @@ impl PageService {
             waiting: Deque::new(),
             posted: None,
             action: PageAction::GIVE,
+            serves_a_vf: false,
             requests_in_a_row: 0,
             // As in Linux.
             timeout_ms: 5_000,
@@ -65,13 +69,14 @@ impl PageService {
     }
 
     pub(crate) fn has_room(&self) -> bool {
-        !self.waiting.is_full()
+        self.waiting.len() < self.waiting.capacity() - 1
     }
 
     /// Queues a request. The caller has checked that there is room.
     pub(crate) fn request(&mut self, request: PageRequest) {
         if request.count != 0 {
-            self.requests_in_a_row = self.requests_in_a_row.saturating_add(1);
+            self.requests_in_a_row =
+                self.requests_in_a_row.saturating_add((request.borrower.function() == 0).into());
             let _ = self.waiting.push_back(request);
         }
     }
@@ -113,6 +118,7 @@ impl PageService {
             self.requests_in_a_row = 0;
             return Ok(());
         };
+        self.serves_a_vf = request.borrower.function() != 0;
         let action = if request.count < 0 { PageAction::RECLAIM } else { PageAction::GIVE };
         self.post(commands, action, request).inspect_err(|_| self.give_up(commands, request))
     }
@@ -175,7 +181,7 @@ impl PageService {
                     return Err(Error::Implausible { what: "address of a returned page", value });
                 }
                 if returned == Self::MOST_RECLAIMED && asked > returned {
-                    // The rest of this request. If the queue is full, firmware keeps pages that it could spare.
+                    // The rest of this request.
                     let _ = self
                         .waiting
                         .push_front(PageRequest { count: request.count + returned as i32, ..request });

@@ -2,11 +2,11 @@
 
 use crate::dma::{PAGE, Platform, PrivateVec, Region};
 use crate::hal::DmaKind;
-use crate::{Error, MemoryNeeds};
+use crate::{Config, Error, MemoryNeeds};
 
 const PURPOSE: &str = "firmware pages";
 
-/// The function that firmware wants pages for. A DPU's embedded CPU also serves the host's.
+/// The function that firmware wants pages for. The manager of an e-switch also serves those behind it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Borrower(u32);
 
@@ -56,6 +56,7 @@ pub(crate) struct PageStore {
     platform: Platform,
     chunks: PrivateVec<Chunk>,
     most_pages: usize,
+    most_for_a_vf: usize,
 }
 
 impl PageStore {
@@ -63,8 +64,9 @@ impl PageStore {
         MemoryNeeds::private((pages.div_ceil(Chunk::PAGES) + 4) * size_of::<Chunk>(), 2)
     }
 
-    pub(crate) fn new(platform: &Platform, most_pages: usize) -> Self {
-        Self { platform: platform.clone(), chunks: PrivateVec::new(platform), most_pages }
+    pub(crate) fn new(platform: &Platform, config: &Config) -> Self {
+        let (most_pages, most_for_a_vf) = (config.most_firmware_pages, config.most_function_pages as usize);
+        Self { platform: platform.clone(), chunks: PrivateVec::new(platform), most_pages, most_for_a_vf }
     }
 
     /// The pages on loan to the borrowers that `chosen` picks.
@@ -83,11 +85,20 @@ impl PageStore {
     /// Makes sure that `count` pages are ready to be lent.
     pub(crate) fn stock(&mut self, borrower: Borrower, count: usize) -> Result<(), Error> {
         let (mut ready, mut allowed) = (0, self.most_pages);
+        // What is left for this VF, and for all of them.
+        let (mut own_share, mut shares) = (self.most_for_a_vf, self.most_pages / 2);
         for chunk in self.chunks.iter() {
             allowed = allowed.saturating_sub(chunk.pages());
+            if chunk.borrower.function() != 0 {
+                shares = shares.saturating_sub(chunk.pages());
+            }
             if chunk.borrower == borrower {
                 ready += chunk.pages() - chunk.lent_count();
+                own_share = own_share.saturating_sub(chunk.pages());
             }
+        }
+        if borrower.function() != 0 {
+            allowed = allowed.min(own_share).min(shares);
         }
         let short = |available: Option<u64>, ready: usize| Error::OutOfMemory {
             purpose: PURPOSE,

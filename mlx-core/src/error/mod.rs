@@ -143,6 +143,8 @@ pub enum Awaited {
     Pages(usize),
     /// The link of a disabled port to go down.
     LinkDown,
+    /// The platform to enable or disable the VFs.
+    VirtualFunctions,
 }
 
 /// Why a queue moved no frame. The burst keeps every frame that was not sent.
@@ -367,6 +369,7 @@ impl fmt::Display for Awaited {
             Self::FirmwareStart => f.write_str("firmware to finish initialising"),
             Self::CommandQueue => f.write_str("firmware to accept the command queue"),
             Self::Command(opcode) => write!(f, "the reply to {opcode}"),
+            Self::VirtualFunctions => f.write_str("the platform to enable or disable the VFs"),
             Self::Pages(count) => write!(f, "firmware to return {count} pages"),
             Self::LinkDown => f.write_str(
                 "the link to go down: firmware keeps it up (KEEP_ETH_LINK_UP), or a BMC or another host uses it",

@@ -41,7 +41,7 @@ impl Stage {
 pub(super) fn create_event_queue(control: &mut Control) -> Result<(), Error> {
     let events = Events::new(&control.platform, control.common.doorbells, Control::UNREAD_EVENTS)?;
     let events = Lease::new(&control.platform, events)?;
-    let command = events.describe(0, &Event::subscribed(&control.info.general));
+    let command = events.describe(0, &Event::subscribed(&control.info));
     _ = control.create_as(
         Stage::EventQueue.id(),
         &EVENT_QUEUE,

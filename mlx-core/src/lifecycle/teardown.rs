@@ -8,7 +8,7 @@ use mlx_regs::function::{DisableHca, TeardownHca};
 
 use super::RESET_TIMEOUT_MS;
 use crate::command::Deadline;
-use crate::device::{Control, Origin, PageRequest, Progress};
+use crate::device::{Borrower, Control, Origin, PageRequest, Progress};
 use crate::dma::PrivateBox;
 use crate::hal::HalError;
 use crate::operation::poll_again;
@@ -37,7 +37,7 @@ enum Stage {
     LastCommand,
     /// Everything but the device's own event queue and its doorbell page.
     Objects,
-    /// A DPU's host returns its pages by event, so this comes while there is an event queue.
+    /// Other functions return their pages by event, so this comes while there is an event queue.
     HostPages,
     EventQueue,
     Stop,
@@ -102,7 +102,7 @@ impl Teardown {
                 if let Some(error) = control.upkeep_failure {
                     return Poll::Ready(Err(error));
                 }
-                let lent = control.pages.store.lent_to(|borrower| embedded_cpu && !borrower.embedded_cpu());
+                let lent = control.pages.store.lent_to(|borrower| borrower != Borrower::new(0, embedded_cpu));
                 if lent != 0 && control.events_live {
                     return self.await_pages(control, lent, control.pages.host_timeout_ms);
                 }

@@ -111,24 +111,7 @@ impl<H: Hal> Device<H> {
 
     /// Reads the counters of the function's virtual port.
     pub async fn vport_counters(&mut self) -> Result<VportCounters, Error> {
-        let control = self.ethernet().await?;
-        Error::require(control.info.general.vport_counters(), "counters of its own (vport_counters)")?;
-        let reply = control.call(&QueryVportCounters::default()).await?;
-        let count = |counter: &TrafficCounter| Count { frames: counter.packets(), bytes: counter.octets() };
-        Ok(VportCounters {
-            received: VportTraffic {
-                unicast: count(reply.received_eth_unicast()),
-                multicast: count(reply.received_eth_multicast()),
-                broadcast: count(reply.received_eth_broadcast()),
-                errors: count(reply.received_errors()),
-            },
-            sent: VportTraffic {
-                unicast: count(reply.transmitted_eth_unicast()),
-                multicast: count(reply.transmitted_eth_multicast()),
-                broadcast: count(reply.transmitted_eth_broadcast()),
-                errors: count(reply.transmit_errors()),
-            },
-        })
+        of_vport(self.ethernet().await?, &QueryVportCounters::default()).await
     }
 
     /// Reads how many frames the card has dropped since bring-up because a receive queue had no buffer.
@@ -139,6 +122,29 @@ impl<H: Hal> Device<H> {
         Error::require(set != 0, "counting dropped frames, as firmware gave it no counter set (max_qp_cnt)")?;
         Ok(control.call(QueryQueueCounters::default().set_counter_set_id(set)).await?.out_of_buffer())
     }
+}
+
+pub(crate) async fn of_vport(
+    control: &mut Control,
+    query: &QueryVportCounters,
+) -> Result<VportCounters, Error> {
+    Error::require(control.info.general.vport_counters(), "counters of its own (vport_counters)")?;
+    let reply = control.call(query).await?;
+    let count = |counter: &TrafficCounter| Count { frames: counter.packets(), bytes: counter.octets() };
+    Ok(VportCounters {
+        received: VportTraffic {
+            unicast: count(reply.received_eth_unicast()),
+            multicast: count(reply.received_eth_multicast()),
+            broadcast: count(reply.received_eth_broadcast()),
+            errors: count(reply.received_errors()),
+        },
+        sent: VportTraffic {
+            unicast: count(reply.transmitted_eth_unicast()),
+            multicast: count(reply.transmitted_eth_multicast()),
+            broadcast: count(reply.transmitted_eth_broadcast()),
+            errors: count(reply.transmit_errors()),
+        },
+    })
 }
 
 pub(crate) async fn counter_group(

@@ -3,6 +3,7 @@
 mod bench_top;
 mod bursts;
 mod card_differences;
+mod eswitch;
 mod failures;
 mod fast_paths;
 mod feature_table;

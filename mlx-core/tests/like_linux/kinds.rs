@@ -16,7 +16,7 @@ use mlx_regs::work_request::{ControlSegment, DataSegment, EthernetSegment, SEGME
 use mlx_regs::{Layout, Opcode};
 use zerocopy::IntoBytes;
 
-use crate::verbs;
+use crate::{eswitch, verbs};
 
 /// A command's input, or a work request.
 pub(crate) struct Message {
@@ -46,7 +46,7 @@ pub(crate) fn part<L: Layout>(offset: usize) -> Part {
 }
 
 /// The names of a bit mask's fields that are set.
-fn selected<L: Layout>(mask: &L) -> String {
+pub(crate) fn selected<L: Layout>(mask: &L) -> String {
     let set = L::DESCRIPTION.fields.iter().filter(|field| field.read(mask.as_bytes()) != Some(0));
     set.map(|field| field.name).collect::<Vec<_>>().join("+")
 }
@@ -54,6 +54,7 @@ fn selected<L: Layout>(mask: &L) -> String {
 pub(crate) fn command(bytes: Vec<u8>) -> Message {
     let opcode = at::<CommandHeader>(&bytes, 0).opcode();
     let kind = verbs::kind_of(&bytes)
+        .or_else(|| eswitch::kind_of(&bytes))
         .unwrap_or_else(|| format!("{opcode} {}", variety(opcode, &bytes)).trim_end().to_owned());
     let only_reads = kind.starts_with("QUERY_") || kind.starts_with("ACCESS_REG READ");
     Message { kind, only_reads, parts: command_parts(opcode, &bytes), bytes }
@@ -199,6 +200,7 @@ pub(crate) fn care(kind: &str, field: &str) -> Care {
         // Each is random, or follows from the numbers of the queue pairs.
         Care::WhetherSet
     } else if among(WHETHER_SET)
+        || among(eswitch::WHETHER_SET)
         || is_verbs && among(verbs::WHETHER_SET)
         || (kind, field) == ("WQE LSO", "inline_hdr_sz")
     {

@@ -8,8 +8,10 @@
 //! how its messages are read, and `differences.txt` holds the differences that are meant. `order.rs` has the rules
 //! of order.
 //!
-//! Queue pairs and regions are compared apart, by `verbs.rs` and `verbs-differences.txt`.
+//! Queue pairs and regions are compared apart, by `verbs.rs` and `verbs-differences.txt`, and so is the e-switch, by
+//! `eswitch.rs` and `eswitch-differences.txt`.
 
+mod eswitch;
 mod habits;
 mod kinds;
 mod list;
@@ -30,6 +32,7 @@ use self::list::List;
 use self::order::Driver;
 
 const LIST: &str = include_str!("differences.txt");
+const SWITCH_LIST: &str = include_str!("eswitch-differences.txt");
 const VERBS_LIST: &str = include_str!("verbs-differences.txt");
 
 /// The model's log of this driver.
@@ -109,6 +112,36 @@ fn queue_pairs_and_regions_differ_from_linux_only_as_listed() {
         found.insert(profile, compare(profile, &ours, &linux));
     }
     judge(VERBS_LIST, &found);
+}
+
+fn our_switch_log() -> String {
+    let (card, mut log) =
+        (Card::with_options(Profile::BlueFieldDpu, Options::new().init_pages(40)), Vec::new());
+    mlx_core::Operation::wait(eswitch::tour(&card), &mut card.delay()).unwrap();
+    card.write_log(&mut log).unwrap();
+    String::from_utf8(log).unwrap()
+}
+
+#[test]
+#[ignore = "it needs the logs that `cargo xtask ci --full eswitch` makes"]
+fn the_eswitch_differs_from_linux_only_as_listed() {
+    let mut found = BTreeMap::new();
+    for (profile, folder) in logs("MLX_SWITCH_LOGS", "switch-logs") {
+        let [linux, ours] =
+            [fs::read_to_string(folder.join("card0.jsonl")).unwrap(), our_switch_log()].map(|log| {
+                eswitch::check_order(&log);
+                Habits::of(&eswitch::part_of(&log))
+            });
+        found.insert(profile, compare(profile, &ours, &linux));
+    }
+    judge(SWITCH_LIST, &found);
+}
+
+#[test]
+fn the_host_is_enabled_only_while_the_switch_is_ready_and_that_list_is_sound() {
+    eswitch::check_order(&our_switch_log());
+    List::parse(SWITCH_LIST);
+    assert_eq!(list::without_source(SWITCH_LIST), [""; 0]);
 }
 
 #[test]

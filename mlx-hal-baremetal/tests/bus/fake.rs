@@ -32,9 +32,9 @@ pub(crate) struct Function {
     /// The index of the bridge above it.
     parent: Option<usize>,
     slot: (u8, u8),
-    words: [u32; 64],
-    writable: [u32; 64],
-    at_power_on: [u32; 64],
+    words: [u32; 128],
+    writable: [u32; 128],
+    at_power_on: [u32; 128],
     pub(crate) absent: bool,
     pub(crate) writes: usize,
     pub(crate) resets: Vec<Duration>,
@@ -46,7 +46,7 @@ pub(crate) struct Function {
 
 impl Function {
     pub(crate) fn other(id: u32) -> Self {
-        let (words, resets) = ([0; 64], Vec::new());
+        let (words, resets) = ([0; 128], Vec::new());
         let blank = Self {
             parent: None,
             slot: (0, 0),

@@ -2,6 +2,7 @@
 
 mod fake;
 mod link;
+mod sriov;
 
 use std::alloc::Layout;
 use std::ptr::NonNull;

@@ -10,8 +10,8 @@ use crate::Profile;
 use crate::firmware::{Call, Outcome, ensure, refuse};
 use crate::model::Model;
 
-/// What a VF needs as soon as it is enabled: a physical function's pages to boot.
-const BOOT_PAGES: u32 = 6;
+/// What a VF needs as soon as it is enabled, unless it needs none at all: a physical function's pages to boot.
+const BOOT_PAGES: u16 = 6;
 
 impl Model {
     /// How many of this function's VFs are on the bus.
@@ -102,7 +102,11 @@ impl Model {
         member.ties.shaper.megabits = rate;
 
         let (choices, has_driver) = (&member.options.firmware, member.function.lifecycle.is_enabled());
-        let base = if vport == HOST { choices.host_pages.into() } else { BOOT_PAGES };
+        let base = u32::from(if vport == HOST {
+            choices.host_pages
+        } else {
+            BOOT_PAGES.min(choices.function_pages)
+        });
         let running = u32::from(choices.function_pages).saturating_add(member.ties.extra_pages);
         let need = base.saturating_add(if has_driver { running } else { 0 });
         let (awaits, lacks) = self.need_pages_of(vport, if is_enabled { need } else { 0 });

@@ -9,7 +9,7 @@ use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
 use embedded_hal::delay::DelayNs;
-use mlx_core::hal::{DeviceAddress, DmaKind, DmaMemory, Hal, HalError, Properties};
+use mlx_core::hal::{DeviceAddress, DmaKind, DmaMemory, Hal, HalError, Properties, SrIov};
 
 pub use self::memory::Allocations;
 pub(crate) use self::memory::Platform;
@@ -215,6 +215,25 @@ unsafe impl Hal for SimHal {
             }
             finished
         })
+    }
+}
+
+impl SrIov for SimHal {
+    fn most_virtual_functions(&self) -> Result<u16, HalError> {
+        self.drive(|model| model.config.most_functions())
+    }
+
+    fn start_virtual_functions(&self, count: u16) -> Result<(), HalError> {
+        self.drive(|model| {
+            model.write_config(pci::SR_IOV_COUNT, &count.to_le_bytes());
+            model.write_config(pci::SR_IOV_CONTROL, &[if count == 0 { 0 } else { pci::SR_IOV_ON }]);
+            let refusal = HalError::Other { what: "the function cannot go to that number of VFs", code: 0 };
+            if model.config.virtual_functions() == count { Ok(()) } else { Err(refusal) }
+        })?
+    }
+
+    fn virtual_functions_ready(&self) -> Result<bool, HalError> {
+        self.drive(|_| true)
     }
 }
 

@@ -55,6 +55,18 @@ pub(crate) fn connections(context: &Context) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
+/// Linux on a DPU's embedded CPU, and what it asked of the e-switch against what this driver asks. Then this driver
+/// there, and Linux on the functions behind it.
+pub(crate) fn eswitch(context: &Context) -> Result<Outcome> {
+    let (cards, logs) = (["bluefield-dpu", "cx5"], paths::target().join("switch-logs"));
+    context.shell.remove_path(&logs)?;
+    let out = logs.join(cards[0]);
+    run(context, "eswitch-linux.sh", &cards, &["--vfs=1", "--sim=--strict", "--out", text(&out)?])?;
+    compare(context, "the_eswitch", "MLX_SWITCH_LOGS", &logs)?;
+    run(context, "eswitch.sh", &cards, &["--vfs=1", "--sim=--strict"])?;
+    Ok(Outcome::Passed)
+}
+
 fn compare(context: &Context, test: &str, variable: &str, logs: &Path) -> Result<Outcome> {
     // With `--workspace`, here and below, cargo finds these tests built already.
     let command = cmd!(

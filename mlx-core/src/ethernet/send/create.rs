@@ -10,7 +10,7 @@ use mlx_regs::work_request::BLOCK_SIZE;
 use super::packing::MultiPacket;
 use super::{SendConfig, SendQueue, Sender};
 use crate::device::{Control, Creating, Kind, Mishap, Owner, Recovery, field, refers, timestamp_format};
-use crate::dma::{Lease, Pool};
+use crate::dma::{Claim, Lease, Pool};
 use crate::ethernet::loopback;
 use crate::ethernet::work_queue::{Direction, describe_ring, prepare_completions, queue_id};
 use crate::hal::Hal;
@@ -71,6 +71,14 @@ impl<H: Hal> Device<H> {
             }
             Ok(SendQueue { state, hal: self.hal.clone() })
         }
+    }
+}
+
+impl<H: Hal> SendQueue<H> {
+    /// What keeps its objects, and the number of its SQ. It must be that device's.
+    pub(crate) fn identity(&self, control: &Control) -> Result<(&Claim, u32), Error> {
+        let queue = control.objects_of(&SEND_QUEUE, self.state.claim()).next().ok_or(Error::WrongDevice)?;
+        Ok((self.state.claim(), queue.number))
     }
 }
 

@@ -55,14 +55,14 @@ impl Admitted {
 }
 
 /// Only the manager of the e-switch has that table.
-pub(super) fn l2_table_size(control: &Control) -> Option<usize> {
+pub(crate) fn l2_table_size(control: &Control) -> Option<usize> {
     let general = &control.info.general;
     (general.eswitch_manager() && general.log_max_l2_table() != 0)
         .then(|| 1 << general.log_max_l2_table().min(15))
 }
 
 /// The room in a list of the virtual port's, whose length is given in twelve bits.
-pub(super) fn list_size(log: u8) -> usize {
+pub(crate) fn list_size(log: u8) -> usize {
     (1 << log.min(12)).min(0xfff)
 }
 

@@ -35,7 +35,7 @@ impl Destination {
     /// The card drops the frames.
     pub const DROP: Self = Self(None);
 
-    pub(super) fn claim(&self) -> Option<&Claim> {
+    pub(crate) fn claim(&self) -> Option<&Claim> {
         self.0.as_ref().map(|(keep, ..)| keep.claim())
     }
 

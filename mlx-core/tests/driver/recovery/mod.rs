@@ -2,6 +2,7 @@
 
 mod choices;
 mod connections;
+mod eswitch;
 mod firmware;
 mod management;
 pub(crate) mod panics;

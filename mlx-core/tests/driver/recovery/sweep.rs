@@ -13,7 +13,7 @@ use mlx_core::regs::{Opcode, Status};
 use mlx_core::{Device, Error, Operation, QueueError};
 use mlx_sim::{Card, Fabric, Fault, Moment, Profile};
 
-use super::{CRASH, POOL, Queues, Rig, config, connections, management, options, rdma};
+use super::{CRASH, POOL, Queues, Rig, config, connections, eswitch, management, options, rdma};
 use crate::bench_top::assert_clean;
 
 const REFUSAL: Fault = Fault::RefusedCommand { status: Status::NO_RESOURCES, syndrome: 0x62_bbc6 };
@@ -52,11 +52,12 @@ enum Subject {
     Infiniband,
     Management,
     Connections,
+    Switch,
 }
 
 impl Subject {
-    const ALL: [Self; 5] =
-        [Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
+    const ALL: [Self; 6] =
+        [Self::Switch, Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
 
     fn card(self, path: Path) -> Card {
         let options = options().late(path == Path::Stepped);
@@ -65,6 +66,11 @@ impl Subject {
             Self::Roce => Card::with_options(Profile::Cx4Lx, options.roce(true).write_combining(true)),
             Self::Connections => Card::with_options(Profile::Cx4Lx, options.roce(true)),
             Self::Infiniband => Card::with_options(Profile::Cx4Infiniband, options),
+            // Firmware that was refused does not offer another function's pages again, and teardown waits minutes for them.
+            Self::Switch => {
+                let profile = if path == Path::Stepped { Profile::Cx5 } else { Profile::BlueFieldDpu };
+                Card::with_options(profile, options.host_pages(0).function_pages(0))
+            }
             Self::Management => {
                 let (card, fabric) = (
                     Card::with_options(
@@ -83,7 +89,7 @@ impl Subject {
     fn fewest_commands(self) -> usize {
         match self {
             Self::Ethernet => 300,
-            Self::Roce | Self::Infiniband => 120,
+            Self::Roce | Self::Infiniband | Self::Switch => 120,
             Self::Management | Self::Connections => 60,
         }
     }
@@ -140,6 +146,7 @@ async fn life_cycle(subject: Subject, card: &Card, kept: &mut Option<Pool>) -> [
             Subject::Roce | Subject::Infiniband => return rdma::life_cycle(card, &mut device).await,
             Subject::Management => return management::life_cycle(card, &mut device).await,
             Subject::Connections => return connections::over_roce(card, &mut device).await,
+            Subject::Switch => return eswitch::life_cycle(card, &mut device).await,
             Subject::Ethernet => {}
         }
         let pool = kept.insert(device.create_pool(POOL)?);
