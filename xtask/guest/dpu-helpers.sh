@@ -1,13 +1,13 @@
 # shellcheck shell=bash
 # A DPU ($CARD0, with $HOST0 and `--vfs`) cabled to a second card ($CARD1). Each function under Linux's mlx5_core gets a
-# network namespace, an interface and a shell function of one name: host, vf or far.
+# network namespace, an interface and a shell function of one name: host, tenant (the VF) or far.
 # shellcheck source=xtask/guest/stations.sh
 . stations.sh
 
-host_of+=([host]=3 [vf]=4)
+host_of+=([host]=3 [tenant]=4)
 
 host() { nsenter --net=/run/netns/host "$@"; }
-vf() { nsenter --net=/run/netns/vf "$@"; }
+tenant() { nsenter --net=/run/netns/tenant "$@"; }
 
 # A function that its manager has not enabled would hold the module's loading up for minutes.
 load_without_probing() {

@@ -13,8 +13,8 @@ join host "$HOST0"
 set_vfs "$HOST0" 1
 name_representor c1pf0vf0 vf0
 devlink port function set vf0 hw_addr 02:00:00:00:00:04
-join vf "$VF0_1"
-[[ $(vf ip -br link show vf) == *02:00:00:00:00:04* ]] || fail "the VF does not have the address that it was given"
+join tenant "$VF0_1"
+[[ $(tenant ip -br link show tenant) == *02:00:00:00:00:04* ]] || fail "the VF does not have the address that it was given"
 
 # With no rule, a function reaches its representor and nothing else.
 ip address add 192.0.2.9/24 dev pf0
@@ -26,8 +26,8 @@ echo "ok: the host reaches its representor alone"
 ip link add bridge0 up type bridge
 for port in uplink pf0 vf0; do ip link set "$port" master bridge0; done
 talks host far
-talks vf far
-talks host vf
+talks tenant far
+talks host tenant
 
 is_offloaded() { (($(bridge fdb show br bridge0 | grep -c offload) >= 3)); }
 eventually is_offloaded
@@ -43,11 +43,11 @@ echo "ok: the bridge is offloaded ($missed frames in software during 100 pings)"
 port=$(devlink port show vf0)
 devlink port function rate set "${port%%: *}" tx_max 1mbit
 start=${EPOCHREALTIME/./}
-talks vf host
+talks tenant host
 ((${EPOCHREALTIME/./} - start > 800000)) || fail "the VF outran its limit"
 
 ip link set vf0 down
-eventually is vf 'Link detected' no
+eventually is tenant 'Link detected' no
 unbind "$VF0_1"
 set_vfs "$HOST0" 0
 has_gone() { [[ ! -e /sys/class/net/vf0 ]]; }

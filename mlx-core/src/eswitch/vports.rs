@@ -213,7 +213,7 @@ pub(super) async fn follow(control: &mut Control, index: usize, count: u16, most
     let vport = member.vport;
     if is_virtual(vport) && vport.number() > count {
         if member.presence.is_some() {
-            end_link(control, index).await?;
+            end_confinement(control, index).await?;
             Member::at(control, index)?.forget_card();
             watch(control, vport, false).await?;
         }
@@ -275,9 +275,7 @@ async fn set_up(control: &mut Control, index: usize) -> Result<(), Error> {
     let member = Member::at(control, index)?;
     let ids = member.presence.as_ref().map_or([None; 2], |presence| presence.counters);
     if member.confinement.as_ref().is_none_or(|(_, confinement)| *confinement != wanted) {
-        end_link(control, index).await?;
-        Member::at(control, index)?.confinement = None;
-        control.destroy_unused().await?;
+        end_confinement(control, index).await?;
         let lease = Lease::new(&control.platform, ())?;
         let counters = ids.map(|id| Some(control.object(id?).ok()?.number));
         acl::confine(control, Owner::until_reset(lease.claim()), vport, wanted, counters).await?;
@@ -296,6 +294,13 @@ async fn set_up(control: &mut Control, index: usize) -> Result<(), Error> {
         Member::at(control, index)?.link = Some((lease, config.link));
     }
     Ok(())
+}
+
+/// The ACLs go after the link, and before the counters that they use.
+async fn end_confinement(control: &mut Control, index: usize) -> Result<(), Error> {
+    end_link(control, index).await?;
+    Member::at(control, index)?.confinement = None;
+    control.destroy_unused().await
 }
 
 /// Succeeds only once the card has confirmed that a link that the vport was given is down.

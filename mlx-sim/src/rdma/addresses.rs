@@ -60,6 +60,8 @@ impl Model {
         }
         let network = if is_ipv4(gid) { RoceNetwork::IPV4 } else { RoceNetwork::IPV6 };
         let fitting = address.roce_version() == RoceVersion::V2 && address.roce_l3_type() == network;
+        // In switchdev mode Linux enters a link-local address as IPv4, with no MAC address (`rdma.c`).
+        let fitting = fitting || source_mac(&address) == [0; 6];
         ensure(fitting || address.roce_version() == RoceVersion::V1, "the address is not of the kind named")?;
         table.insert(index, address);
         Ok(())
