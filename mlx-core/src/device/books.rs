@@ -6,7 +6,7 @@ use core::task::{Poll, ready};
 use mlx_regs::event::EventEntry;
 
 use super::Control;
-use crate::command::SlotId;
+use crate::command::{Answer, SlotId};
 use crate::dma::{Platform, PrivateBox};
 use crate::{Error, MemoryNeeds};
 
@@ -17,11 +17,12 @@ pub(crate) type Upkeep = fn(&mut Control) -> Poll<()>;
 pub(crate) type Restore = fn(&mut Control) -> Poll<Result<(), Error>>;
 
 /// The card's answer to a command.
-pub(crate) struct Ending {
+pub(crate) struct Ending<'a> {
     pub(crate) slot: SlotId,
     pub(crate) outcome: Result<(), Error>,
     /// That of the object which it has made, if it has.
     pub(crate) number: u32,
+    pub(crate) answer: Answer<'a>,
 }
 
 /// A feature's state. It is made when it is first needed, and lasts as long as the device.
@@ -41,7 +42,7 @@ pub(crate) trait Books: Any + Send {
     fn forget_card(&mut self) {}
 
     /// These three are for a feature with objects that are too many for the ledger.
-    fn note_ending(&mut self, _: &Ending) {}
+    fn note_ending(&mut self, _: &mut Ending<'_>) {}
 
     fn restore(&self) -> Option<Restore> {
         None

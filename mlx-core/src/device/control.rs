@@ -147,7 +147,7 @@ impl Control {
             let answered = self.commands.is_free(slot);
             let number = created_number(self.commands.answer(slot));
             if answered {
-                let ending = &Ending { slot, outcome, number };
+                let ending = &mut Ending { slot, outcome, number, answer: self.commands.answer(slot) };
                 self.shelf.iter_mut().flatten().for_each(|books| books.note_ending(ending));
             }
             let Some(subject) = self.subjects.get_mut(slot as usize) else { continue };

@@ -33,8 +33,12 @@ pub(crate) struct SwitchTables {
     pub(crate) limits: FlowTableCapabilities,
     /// Whether an entry can say which side its frames come from (`flow_source`).
     pub(crate) takes_source: bool,
-    /// Whether one from the uplink to the uplink must say so (`fdb_uplink_hairpin`).
-    pub(crate) takes_hairpin: bool,
+    /// Whether one can encapsulate one of several copies (`log_max_fdb_encap_uplink`).
+    pub(crate) mirrors_tunnels: bool,
+    /// What the card lacks, if its tables must do without the tunnels that `limits` offers.
+    pub(crate) tunnels_lack: Option<&'static str>,
+    /// The manager's `vhca_id`, where one e-switch spans both ports and a vport is named with that.
+    pub(crate) manager: Option<u16>,
 }
 
 /// A mask, or the values under one.
@@ -43,6 +47,8 @@ pub(crate) struct Fields {
     pub(crate) outer: HeaderMatch,
     pub(crate) inner: HeaderMatch,
     pub(crate) source_vport: u16,
+    /// For the source vport: see [`SwitchTables::manager`].
+    pub(crate) manager: Option<u16>,
     pub(crate) vni: u32,
 }
 
@@ -52,11 +58,12 @@ impl SwitchTables {
 
 impl Fields {
     pub(crate) const ZERO: Self =
-        Self { outer: HeaderMatch::ZERO, inner: HeaderMatch::ZERO, source_vport: 0, vni: 0 };
+        Self { outer: HeaderMatch::ZERO, inner: HeaderMatch::ZERO, source_vport: 0, manager: None, vni: 0 };
 
     fn write(&self, parameters: &mut MatchParameters) {
         (*parameters.outer_headers_mut(), *parameters.inner_headers_mut()) = (self.outer, self.inner);
         parameters.misc_parameters_mut().set_source_port(self.source_vport).set_vxlan_vni(self.vni);
+        parameters.misc_parameters_mut().set_source_eswitch_owner_vhca_id(self.manager.unwrap_or(0));
     }
 
     /// A hash, each of whose bits depends on every field. Frames from the wire choose the values of many rules,
@@ -72,20 +79,16 @@ impl Fields {
     }
 }
 
-/// The command for a table whose entries may do all that `limits` offers.
+/// The command for a table. Its entries can encapsulate and decapsulate only if it says so.
 pub(crate) fn table(
     table_type: FlowTableType,
-    limits: &FlowTableCapabilities,
     level: u8,
     log_size: u8,
+    [reformat, decap]: [bool; 2],
 ) -> CreateFlowTable {
     let mut command = CreateFlowTable::default();
     let context = command.set_table_type(table_type).flow_table_context_mut();
-    context
-        .set_level(level)
-        .set_log_size(log_size)
-        .set_reformat_en(limits.reformat())
-        .set_decap_en(limits.decap());
+    context.set_level(level).set_log_size(log_size).set_reformat_en(reformat).set_decap_en(decap);
     command
 }
 
@@ -115,6 +118,7 @@ pub(crate) fn create_group<'a>(
     command.set_table_type(type_of(table)).set_table_id(table.number);
     command.set_start_flow_index(first).set_end_flow_index(last);
     command.set_match_criteria_enable(parts.iter().filter(|part| part.0).map(|part| part.1.0).sum());
+    command.set_source_eswitch_owner_vhca_id_valid(mask.manager.is_some());
     mask.write(command.match_criteria_mut());
     control.create(&GROUP, owner, &command)
 }
@@ -154,6 +158,16 @@ impl Entry {
         let item = *{ Destination::ZERO }.set_destination_type(kind).set_destination_id(number);
         self.destinations.extend([(item, header)].into_iter().take(2 - self.destinations.len()));
         self
+    }
+
+    /// Names the manager of each vport that has been given so far.
+    pub(crate) fn name_manager(&mut self, manager: Option<u16>) {
+        for (item, _) in
+            self.destinations.iter_mut().filter(|it| it.0.destination_type() == DestinationType::VPORT)
+        {
+            item.set_destination_eswitch_owner_vhca_id_valid(manager.is_some());
+            item.set_destination_eswitch_owner_vhca_id(manager.unwrap_or(0));
+        }
     }
 
     /// An 802.1Q tag with that id and priority.

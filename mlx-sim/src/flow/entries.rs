@@ -160,7 +160,16 @@ impl Model {
             !forks || self.function.capabilities.has_multi_path(),
             "a frame cannot go both to a TIR and to a table",
         )?;
-        // Linux refuses this itself.
+        // Linux does none of these three.
+        let swaps_tag = actions.has(Action::POP_VLAN) && actions.has(Action::PUSH_VLAN);
+        ensure(!swaps_tag || is_acl, "an entry cannot both pop and push a tag")?;
+        let to_wire = entry.targets.iter().filter(|to| matches!(to, Target::Vport(UPLINK, None))).count();
+        let is_mixed = to_wire != 0
+            && entry.targets.iter().filter(|to| matches!(to, Target::Vport(..))).count() > to_wire;
+        ensure(
+            !is_mixed || !actions.has(Action::MODIFY_HEADER),
+            "a rewrite cannot be for both the wire and a function",
+        )?;
         ensure(
             fate != Action::DROP || !actions.has(Action::MODIFY_HEADER),
             "an entry that drops cannot rewrite",

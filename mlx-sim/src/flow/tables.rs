@@ -99,6 +99,11 @@ impl Model {
             && (limits.decap() || !context.decap_en())
             && (limits.termination_table() || !context.termination_table());
         ensure(offered && !context.sw_owner(), "the function lacks this kind of table")?;
+        // Linux gives tunnels either to a function's own tables or to its FDB.
+        let has_tunnels = |context: &FlowTableContext| context.reformat_en() || context.decap_en();
+        let is_rival = |table: &Table| table.domain != domain && has_tunnels(&table.context);
+        let is_free = !has_tunnels(&context) || !self.function.objects.flow.tables.values().any(is_rival);
+        ensure(is_free, "tables of another type have the tunnels")?;
         let miss = self.miss_table(domain, &context, context.level())?;
         let objects = &mut self.function.objects;
         let needs = Vec::from_iter(miss.map(|miss| ObjectKind::FlowTable.numbered(miss)));

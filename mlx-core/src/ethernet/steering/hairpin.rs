@@ -3,6 +3,7 @@
 use core::fmt;
 
 use mlx_regs::Opcode;
+use mlx_regs::resource::{AllocateTransportDomain, FreeTransportDomain};
 use mlx_regs::steering::DestinationType;
 use mlx_regs::work_queue::{
     CreateReceiveQueue, CreateSendQueue, DestroyReceiveQueue, DestroySendQueue, ModifyReceiveQueue,
@@ -24,6 +25,12 @@ static RECEIVE_QUEUE: Kind = Kind::new(
 
 static SEND_QUEUE: Kind = Kind::new(
     |control, it| control.run(DestroySendQueue::default().set_sqn(it.number)),
+    Recovery::Rebuilt(&[]),
+);
+
+/// Linux gives a hairpin's TIR one of its own.
+static DOMAIN: Kind = Kind::new(
+    |control, it| control.run(FreeTransportDomain::default().set_transport_domain(it.number)),
     Recovery::Rebuilt(&[]),
 );
 
@@ -54,7 +61,7 @@ pub struct Hairpin(Lease<Id>);
 
 impl Hairpin {
     /// The memory that one takes.
-    pub const MEMORY: MemoryNeeds = MemoryNeeds::objects(5).plus(MemoryNeeds::private(Lease::<Id>::BYTES, 1));
+    pub const MEMORY: MemoryNeeds = MemoryNeeds::objects(6).plus(MemoryNeeds::private(Lease::<Id>::BYTES, 1));
 }
 
 impl From<&Hairpin> for Destination {
@@ -76,11 +83,15 @@ impl<H: Hal> Device<H> {
         Error::require(control.info.general.hairpin(), "hairpin queues (hairpin)")?;
         let mut lease = Lease::new(&control.platform, Id::default())?;
         let owner = Owner::from(&lease);
-        let receiving = create_receive_queue(control, owner).await?.number;
+        // Like Linux, teardown destroys the RQ first.
         let sending = create_send_queue(control, owner).await?.number;
+        let receiving = create_receive_queue(control, owner).await?.number;
         start_sending(control, owner, sending, receiving).await?;
         start_receiving(control, owner, receiving, sending).await?;
-        let lead = &|context: &mut ReceiveInterfaceContext| _ = context.set_inline_rqn(receiving);
+        let domain = control.create(&DOMAIN, owner, &AllocateTransportDomain::default()).await?.number;
+        let lead = &|context: &mut ReceiveInterfaceContext| {
+            _ = context.set_inline_rqn(receiving).set_transport_domain(domain)
+        };
         *lease = interface::create(control, owner, InterfaceOptions::default(), lead).await?.id;
         Ok(Hairpin(lease))
     }

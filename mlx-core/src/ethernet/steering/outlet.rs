@@ -66,6 +66,22 @@ impl Outlet {
         self.switch.is_some()
     }
 
+    pub(super) fn is_mirrored(&self) -> bool {
+        self.legs.iter().all(Option::is_some)
+    }
+
+    pub(super) fn leads_to_wire(&self) -> bool {
+        self.leads_bare_to_wire() || self.has_tunnel()
+    }
+
+    pub(super) fn leads_bare_to_wire(&self) -> bool {
+        self.legs.iter().any(|leg| matches!(leg, Some(Leg::Vport(Vport::UPLINK))))
+    }
+
+    pub(super) fn has_tunnel(&self) -> bool {
+        self.legs.iter().any(|leg| matches!(leg, Some(Leg::Tunnel(..))))
+    }
+
     pub(super) fn drops(&self) -> bool {
         self.legs.iter().all(Option::is_none)
     }

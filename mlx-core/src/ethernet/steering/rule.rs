@@ -166,6 +166,7 @@ impl Rule {
     }
 
     /// VXLAN packets of this network: UDP to port 4789, or to the [`destination_port`](Self::destination_port).
+    /// That port is [added to the card's](crate::Device::add_vxlan_port), and stays until you remove it.
     pub const fn vni(mut self, vni: u32) -> Self {
         (self.vni, self.is_tunnelled) = (Some(vni), true);
         self
@@ -250,6 +251,18 @@ impl Rule {
             (
                 !self.pops_vlan || !self.rewrite.changes_tag(),
                 "a rule cannot both pop a VLAN tag and set its id",
+            ),
+            (
+                !self.pops_vlan || self.pushed_vlan.is_none(),
+                "a rule cannot both pop and push a VLAN tag: rewrite the id instead",
+            ),
+            (
+                self.rewrite.is_empty() || !(outlet.is_mirrored() && outlet.leads_bare_to_wire()),
+                "a rule that rewrites cannot mirror beside the wire, unless that is by a tunnel",
+            ),
+            (
+                self.source_vport.is_some() || !outlet.leads_to_wire(),
+                "a rule that leads to the wire must match a source vport",
             ),
             (!outlet.drops() || !self.changes_frames(), "a rule that drops frames cannot change them"),
             (self.tag.is_none() || !outlet.is_in_switch(), "a rule in the e-switch cannot tag frames"),

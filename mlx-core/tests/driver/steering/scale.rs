@@ -136,9 +136,63 @@ fn a_batch_has_three_commands_in_flight() {
     sorter.finish(device);
 }
 
-/// It leaves its frames as they are, but takes a command more.
+/// It leaves its frames as they are, by a list of changes that every other rule shares.
 fn elaborate(number: u16) -> Rule {
-    for_flow(number).counted(true).rewrite(Rewrite::new().destination_port(9))
+    let own = Rewrite::new().source_port(1000 + number);
+    for_flow(number).counted(true).rewrite(if number.is_multiple_of(2) {
+        own
+    } else {
+        Rewrite::new().destination_port(9)
+    })
+}
+
+#[test]
+fn rules_share_their_lists_of_changes_as_far_as_the_books_reach() {
+    let (mut sorter, mut device) = started(Profile::Cx5, true);
+    let mut rules = add(&sorter, &mut device, 1, (0..600).map(elaborate));
+    for _ in 0..2 {
+        assert_eq!(live(&sorter, ObjectKind::Rewrite), 301);
+        assert_eq!([1, 2, 598, 599].map(|number| sorter.queue_of(Flow::numbered(number))), [Some(1); 4]);
+        sorter.recover(&mut device);
+    }
+    device.remove_rules(rules.drain(..599)).on(&sorter.card).unwrap();
+    assert_eq!((live(&sorter, ObjectKind::Rewrite), sorter.queue_of(Flow::numbered(599))), (1, Some(1)));
+    drop(rules);
+    sorter.finish(device);
+}
+
+#[test]
+fn a_rule_that_comes_and_goes_at_the_brim_makes_no_group_or_bulk_each_time() {
+    let (sorter, mut device) = started(Profile::Cx5, false);
+    let steady = add(&sorter, &mut device, 1, (0..512).map(|number| for_flow(number).counted(true)));
+    let mut commands = || {
+        let before = sorter.card.commands().len();
+        let rule = add(&sorter, &mut device, 1, [for_flow(600).counted(true)]);
+        device.remove_rules(rule).on(&sorter.card).unwrap();
+        sorter.card.commands().len() - before
+    };
+    assert_eq!([commands(), commands(), commands()], [5, 3, 3]);
+    drop(steady);
+    sorter.finish(device);
+}
+
+#[test]
+fn a_smaller_table_serves_when_firmware_has_no_large_one() {
+    let (mut sorter, mut device) = started(Profile::Cx5, false);
+    let mut rules = add(&sorter, &mut device, 1, (0..3840).map(for_flow));
+    let tables = live(&sorter, ObjectKind::FlowTable);
+    sorter
+        .card
+        .inject_at(Moment::Command(0), Fault::RefusedCommand { status: Status::NO_RESOURCES, syndrome: 1 });
+    rules.extend(add(&sorter, &mut device, 1, [for_flow(5000)]));
+    assert_eq!(
+        Vec::from_iter(sorter.card.rejections().iter().map(|it| it.opcode)),
+        [Opcode::CREATE_FLOW_TABLE]
+    );
+    assert_eq!(
+        (live(&sorter, ObjectKind::FlowTable), sorter.queue_of(Flow::numbered(5000))),
+        (tables + 1, Some(1))
+    );
 }
 
 #[test]

@@ -6,10 +6,11 @@ use core::time::Duration;
 use super::RuleHandle;
 use super::counters::{Counters, Seen};
 use super::groups::{Groups, Key};
+use super::rewrites::Rewrites;
 use super::termination::Terminations;
 use super::upkeep::{self, Step};
 use crate::Error;
-use crate::command::SlotId;
+use crate::command::{Request, SlotId};
 use crate::device::{Books, Control, Ending, Restore, Upkeep};
 use crate::dma::{Platform, Shared};
 use crate::ethernet::Rule;
@@ -60,6 +61,8 @@ pub(super) struct Booked {
     pub(super) seen: Seen,
     /// The number of its list of changes.
     pub(super) rewrite: Option<u32>,
+    /// The place of that among the shared ones.
+    pub(super) shared_rewrite: Option<u8>,
     pub(super) is_set: bool,
     /// Whether its pooled counter may have counted.
     pub(super) has_counted: bool,
@@ -74,6 +77,7 @@ impl Booked {
         ticket: Shared<Ticket>,
         legs: Legs,
         terminations: [Option<u16>; 2],
+        shared_rewrite: Option<u8>,
         counter: Counter,
         now: Duration,
     ) -> Self {
@@ -84,6 +88,7 @@ impl Booked {
             counter,
             seen: Seen::at(now),
             rewrite: None,
+            shared_rewrite,
             is_set: false,
             has_counted: false,
             is_wanted: true,
@@ -105,6 +110,7 @@ pub(super) struct Rules {
     pub(super) groups: Groups,
     pub(super) counters: Counters,
     pub(super) terminations: Terminations,
+    pub(super) rewrites: Rewrites,
     letterbox: Option<Letterbox>,
     /// The first and the last of the rules that have a step to take.
     queue: [Key; 2],
@@ -201,6 +207,7 @@ impl Rules {
     pub(super) fn release(&mut self, key: Key) {
         let Some((booked, was_last)) = self.groups.remove(key) else { return };
         self.needs_sweep |= was_last | self.terminations.give_back(booked.terminations);
+        booked.shared_rewrite.inspect(|&place| _ = self.rewrites.leave(place));
         if let Counter::Pooled(place) = booked.counter {
             self.needs_sweep |= self.counters.give_back(place);
         }
@@ -221,6 +228,7 @@ impl Books for Rules {
             groups: Groups::new(platform),
             counters: Counters::new(platform),
             terminations: Terminations::new(platform),
+            rewrites: Rewrites::new(platform),
             letterbox: None,
             queue: [Key::NONE; 2],
             in_flight: [None; _],
@@ -237,8 +245,11 @@ impl Books for Rules {
         (has_work && self.phase != Phase::Lost).then_some(upkeep::poll)
     }
 
-    fn note_ending(&mut self, ending: &Ending) {
+    fn note_ending(&mut self, ending: &mut Ending<'_>) {
         if let Some((key, step)) = self.in_flight.get_mut(ending.slot as usize).and_then(Option::take) {
+            if let (Step::ReadCounter(place), Ok(())) = (step, ending.outcome) {
+                self.counters.set_start(place, ending.answer.read(Request::INLINE));
+            }
             upkeep::conclude(self, key, step, ending.outcome.map(|()| ending.number));
         }
     }
@@ -248,6 +259,8 @@ impl Books for Rules {
         (self.queue, self.in_flight, self.refusal, self.upkeep_failure) =
             ([Key::NONE; 2], [None; _], None, None);
         (self.phase, self.needs_sweep) = (Phase::Lost, true);
+        self.counters.forget_card();
+        self.rewrites.forget_card();
         self.for_each_rule(|books, key| {
             let Some(booked) = books.groups.get_mut(key) else { return };
             (booked.is_set, booked.has_counted, booked.is_busy, booked.rewrite) = (false, false, false, None);

@@ -69,6 +69,7 @@ struct Table {
     table_type: FlowTableType,
     level: u8,
     log_size: u8,
+    tunnel_flags: [bool; 2],
     exit_groups: [Option<Id>; 2],
     /// Each entry, with the table that it leads to.
     exits: [Option<(Id, Id)>; 2],
@@ -79,15 +80,17 @@ struct Table {
 pub(super) struct Switch {
     fallback: Id,
     pub(super) takes_source: bool,
-    pub(super) takes_hairpin: bool,
+    pub(super) manager: Option<u16>,
 }
 
-pub(in super::super) struct Chains {
+pub(crate) struct Chains {
     /// In the order of their levels.
     tables: PrivateVec<Table>,
     /// Whether every table leads to the next: the function's own, and the FDB's.
     is_linked: [bool; 2],
     detour: Option<Id>,
+    /// The tables that have tunnels. Linux never lets both types have them.
+    tunnels: Option<FlowTableType>,
     pub(super) switch: Option<Switch>,
 }
 
@@ -106,7 +109,13 @@ pub(super) const fn memory(rules: usize) -> MemoryNeeds {
 
 impl Chains {
     pub(in super::super) fn new(platform: &Platform) -> Self {
-        Self { tables: PrivateVec::new(platform), is_linked: [false; 2], detour: None, switch: None }
+        Self {
+            tables: PrivateVec::new(platform),
+            is_linked: [false; 2],
+            detour: None,
+            tunnels: None,
+            switch: None,
+        }
     }
 
     fn of(control: &mut Control) -> Result<&mut Self, Error> {
@@ -115,6 +124,15 @@ impl Chains {
 
     pub(super) fn read(control: &Control) -> Result<&Self, Error> {
         control.read_books::<Steering>().map(|books| &books.chains).ok_or(Error::WrongDevice)
+    }
+
+    pub(super) fn tunnels(control: &Control) -> Option<FlowTableType> {
+        Self::read(control).ok()?.tunnels
+    }
+
+    /// Says whether tables of this type may have tunnels, which those of the other then may not.
+    pub(crate) fn claim_tunnels(control: &mut Control, table_type: FlowTableType) -> Result<bool, Error> {
+        Ok(*Self::of(control)?.tunnels.get_or_insert(table_type) == table_type)
     }
 
     fn is_linked(&mut self, domain: &Domain) -> &mut bool {
@@ -140,7 +158,8 @@ pub(in super::super) async fn start_own_chain(control: &mut Control) -> Result<(
 
 pub(super) async fn find_room(control: &mut Control, domain: &Domain, rule: &Rule) -> Result<Room, Error> {
     link(control, domain).await?;
-    let band = (domain.switch.is_some(), rule.priority);
+    let flags = domain.tunnel_flags(rule.decapsulates);
+    let band = (domain.table_type, rule.priority, flags);
     let (wanted, is_first) = match Rules::read(control)?.groups.offer(band, rule) {
         Offer::Group(place) => return Ok(Room::Group(place)),
         Offer::Full(rules) => (rules.clamp(groups::SMALLEST, groups::LARGEST), rules == 0),
@@ -148,15 +167,15 @@ pub(super) async fn find_room(control: &mut Control, domain: &Domain, rule: &Rul
     };
     let width = domain.end_level.saturating_sub(FIRST_LEVEL + 1) / PRIORITIES;
     let start = FIRST_LEVEL + 1 + Rule::HIGHEST_PRIORITY.saturating_sub(rule.priority) * width;
+    let mut obstacle = None;
     // A short gap serves only when no table is left to add.
     for least in [wanted.div_ceil(2), 1] {
         for (place, level) in (0..).zip(start..start + width) {
-            if Chains::of(control)?.at(domain, level).is_none() {
-                let log_size = LOG_SIZES.get(place).or(LOG_SIZES.last()).copied().unwrap_or(0);
-                create_table(control, domain, level, log_size.min(domain.limits.log_max_ft_size())).await?;
-                link(control, domain).await?;
+            if obstacle.is_none() && Chains::of(control)?.at(domain, level).is_none() {
+                obstacle = add_table(control, domain, level, place, flags).await?;
             }
-            let table = *Chains::of(control)?.at(domain, level).ok_or(Error::WrongDevice)?;
+            let table = Chains::of(control)?.at(domain, level).copied();
+            let Some(table) = table.filter(|table| table.tunnel_flags == flags) else { continue };
             let entries = 1u32 << table.log_size;
             let end = entries.saturating_sub(if is_first { EXITS } else { EXITS.max(entries / RESERVE) });
             if let Some((first, length)) = gap(control, table.id, end, least.min(entries / 2))? {
@@ -164,10 +183,34 @@ pub(super) async fn find_room(control: &mut Control, domain: &Domain, rule: &Rul
             }
         }
     }
-    Err(Error::Full {
-        what: "flow tables for the rules of one priority (log_max_ft_size)",
-        capacity: width.into(),
-    })
+    let what = "flow tables for the rules of one priority (log_max_ft_size)";
+    Err(obstacle.unwrap_or(Error::Full { what, capacity: width.into() }))
+}
+
+/// Adds the table at this place in a band. Firmware has few of the large sizes (Linux's `fs_ft_pool.c`), so a smaller
+/// one does too. It gives the refusal, if firmware would make none.
+async fn add_table(
+    control: &mut Control,
+    domain: &Domain,
+    level: u8,
+    place: usize,
+    flags: [bool; 2],
+) -> Result<Option<Error>, Error> {
+    let (mut refusal, mut tried) = (None, None);
+    for log_size in
+        LOG_SIZES.into_iter().take(place + 1).rev().map(|log| log.min(domain.limits.log_max_ft_size()))
+    {
+        if tried.replace(log_size) == Some(log_size) {
+            continue;
+        }
+        refusal = create_table(control, domain, level, log_size, flags).await.err();
+        refusal.map_or(Ok(()), Error::unless_refused)?;
+        link(control, domain).await?;
+        if refusal.is_none() {
+            break;
+        }
+    }
+    Ok(refusal)
 }
 
 /// The start and the length of the first free indices of a table, before `end`, that are `least` or more.
@@ -191,15 +234,23 @@ fn gap(control: &Control, table: Id, end: u32, least: u32) -> Result<Option<(u32
     }
 }
 
-async fn create_table(control: &mut Control, domain: &Domain, level: u8, log_size: u8) -> Result<(), Error> {
+async fn create_table(
+    control: &mut Control,
+    domain: &Domain,
+    level: u8,
+    log_size: u8,
+    tunnel_flags: [bool; 2],
+) -> Result<(), Error> {
     let (id, table_type) = (control.next_id(), domain.table_type);
     let chains = Chains::of(control)?;
     *chains.is_linked(domain) = false;
+    chains.tunnels = chains.tunnels.or(tunnel_flags.contains(&true).then_some(table_type));
     chains.tables.push_or_grow(Table {
         id,
         table_type,
         level,
         log_size,
+        tunnel_flags,
         exit_groups: [None; 2],
         exits: [None; 2],
     })?;
@@ -210,7 +261,7 @@ async fn create_table(control: &mut Control, domain: &Domain, level: u8, log_siz
         .filter(|later| !later.is_empty())
         .into_iter()
         .for_each(|later| later.rotate_right(1));
-    let command = general::table(table_type, &domain.limits, level, log_size);
+    let command = general::table(table_type, level, log_size, tunnel_flags);
     general::create_table(control, Owner::DEVICE, &command).await.map(drop)
 }
 
@@ -227,7 +278,7 @@ async fn link(control: &mut Control, domain: &Domain) -> Result<(), Error> {
     }
     for level in [FIRST_LEVEL].into_iter().chain(domain.switch.is_none().then_some(domain.end_level)) {
         if Chains::of(control)?.at(domain, level).is_none() {
-            create_table(control, domain, level, EXITS.ilog2() as u8).await?;
+            create_table(control, domain, level, EXITS.ilog2() as u8, domain.tunnel_flags(false)).await?;
         }
     }
     let mut next = domain.switch.map(|switch| switch.fallback);
@@ -242,11 +293,11 @@ async fn link(control: &mut Control, domain: &Domain) -> Result<(), Error> {
     if let Some((switch, first)) =
         domain.switch.zip(next).filter(|_| !detour.is_some_and(|id| control.holds(id)))
     {
-        let general::SwitchTables { entrance, fallback, takes_source, takes_hairpin, .. } = switch;
+        let general::SwitchTables { entrance, fallback, takes_source, manager, .. } = switch;
         let (entrance, first, id) =
             (control.object(entrance)?.number, control.object(first)?.number, control.next_id());
         let chains = Chains::of(control)?;
-        (chains.detour, chains.switch) = (Some(id), Some(Switch { fallback, takes_source, takes_hairpin }));
+        (chains.detour, chains.switch) = (Some(id), Some(Switch { fallback, takes_source, manager }));
         redirect(control, entrance, Some(first), |control, it| {
             control.create(&DETOUR, Owner::DEVICE, it).done()
         })

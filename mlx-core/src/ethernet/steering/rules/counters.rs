@@ -61,19 +61,35 @@ impl Seen {
         (self.counters, self.changed) = (RuleCounters::default(), u64::MAX);
     }
 
-    fn update(&mut self, counter: TrafficCounter, now: Duration) {
-        let counters = RuleCounters { frames: counter.packets(), bytes: counter.octets() };
+    fn update(&mut self, counters: RuleCounters, now: Duration) {
         if counters != self.counters || self.changed == u64::MAX {
             *self = Self { counters, ..Self::at(now) };
         }
     }
 }
 
+impl RuleCounters {
+    /// Like Linux, the driver never clears a counter.
+    fn since(counter: TrafficCounter, start: TrafficCounter) -> Self {
+        Self {
+            frames: counter.packets().wrapping_sub(start.packets()),
+            bytes: counter.octets().wrapping_sub(start.octets()),
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
-enum Place {
-    Taken(Key),
-    /// With the next free one.
-    Free(Option<u16>),
+struct Place {
+    holder: Holder,
+    /// What the counter read when its last rule had gone.
+    start: TrafficCounter,
+}
+
+#[derive(Clone, Copy)]
+enum Holder {
+    Rule(Key),
+    /// With the next free place.
+    Nobody(Option<u16>),
 }
 
 struct Bulk {
@@ -89,6 +105,9 @@ struct Bulk {
 pub(super) struct Counters {
     bulks: PrivateVec<Bulk>,
     first_with_room: Option<usize>,
+    /// The bulks that have their places, and those of them that are in use.
+    live: usize,
+    busy: usize,
     /// When the last whole refresh began.
     refreshed: Duration,
 }
@@ -109,7 +128,13 @@ fn parts(place: u32) -> (usize, u16) {
 
 impl Counters {
     pub(super) fn new(platform: &Platform) -> Self {
-        Self { bulks: PrivateVec::new(platform), first_with_room: None, refreshed: Duration::ZERO }
+        Self {
+            bulks: PrivateVec::new(platform),
+            first_with_room: None,
+            live: 0,
+            busy: 0,
+            refreshed: Duration::ZERO,
+        }
     }
 
     /// The card's number for a counter of the pool.
@@ -119,13 +144,37 @@ impl Counters {
         Ok(control.object(bulk.id)?.number.wrapping_add(offset.into()))
     }
 
+    fn place(&self, place: u32) -> Option<&Place> {
+        let (bulk, offset) = parts(place);
+        self.bulks.get(bulk)?.places.as_ref()?.get(usize::from(offset))
+    }
+
+    pub(super) fn set_start(&mut self, place: u32, start: TrafficCounter) -> Option<()> {
+        let (bulk, offset) = parts(place);
+        self.bulks
+            .get_mut(bulk)?
+            .places
+            .as_mut()?
+            .get_mut(usize::from(offset))
+            .map(|place| place.start = start)
+    }
+
+    pub(super) fn forget_card(&mut self) {
+        let places =
+            self.bulks.iter_mut().flat_map(|bulk| &mut bulk.places).flat_map(|places| places.iter_mut());
+        places.for_each(|place| place.start = TrafficCounter::ZERO);
+    }
+
     /// After [`prepare`].
     pub(super) fn take(&mut self, owner: Key) -> Option<u32> {
         let index = self.first_with_room?;
         let bulk = self.bulks.get_mut(index)?;
         let offset = bulk.first_free?;
         let place = bulk.places.as_mut()?.get_mut(usize::from(offset))?;
-        let Place::Free(next) = core::mem::replace(place, Place::Taken(owner)) else { return None };
+        let Holder::Nobody(next) = core::mem::replace(&mut place.holder, Holder::Rule(owner)) else {
+            return None;
+        };
+        self.busy += usize::from(bulk.used == 0);
         (bulk.first_free, bulk.used) = (next, bulk.used + 1);
         if next.is_none() {
             self.first_with_room = bulk.next_with_room;
@@ -133,7 +182,7 @@ impl Counters {
         Some((index as u32) << 16 | u32::from(offset))
     }
 
-    /// The counter is zero. It says whether its bulk is now unused.
+    /// Says whether its bulk is now unused.
     pub(super) fn give_back(&mut self, place: u32) -> bool {
         let (index, offset) = parts(place);
         let Some(bulk) = self.bulks.get_mut(index) else { return false };
@@ -141,11 +190,12 @@ impl Counters {
         bulk.places
             .iter_mut()
             .flat_map(|it| it.get_mut(usize::from(offset)))
-            .for_each(|it| *it = Place::Free(next));
+            .for_each(|it| it.holder = Holder::Nobody(next));
         if next.is_none() {
             bulk.next_with_room = self.first_with_room.replace(index);
         }
         bulk.used -= 1;
+        self.busy -= usize::from(bulk.used == 0);
         bulk.used == 0
     }
 }
@@ -163,7 +213,10 @@ pub(super) async fn prepare(control: &mut Control) -> Result<bool, Error> {
     if with_room.is_some_and(|bulk| bulk.places.is_some()) {
         return Ok(true);
     }
-    let free = |offset: usize| Place::Free((offset + 1 < length as usize).then_some(offset as u16 + 1));
+    let free = |offset: usize| Place {
+        holder: Holder::Nobody((offset + 1 < length as usize).then_some(offset as u16 + 1)),
+        start: TrafficCounter::ZERO,
+    };
     let (id, places) =
         (control.next_id(), Some(PrivateSlice::from_fn(&control.platform, length as usize, free)?));
     let Rules { counters, needs_sweep, .. } = Rules::of(control)?;
@@ -182,23 +235,30 @@ pub(super) async fn prepare(control: &mut Control) -> Result<bool, Error> {
             counters.first_with_room = Some(counters.bulks.len() - 1);
         }
     }
+    counters.live += 1;
     control
         .create(&BULK, Owner::DEVICE, AllocateFlowCounter::default().set_flow_counter_bulk(smallest))
         .await?;
     Ok(true)
 }
 
-/// Discards the bulks that no rule uses.
-pub(super) fn sweep(control: &mut Control) {
-    for index in 0.. {
-        let Some(bulk) = Rules::of(control).ok().and_then(|books| books.counters.bulks.get_mut(index)) else {
-            return;
-        };
-        if let Some(_places) = bulk.places.take_if(|_| bulk.used == 0) {
-            let id = bulk.id;
+/// Discards the bulks that no rule uses, but for a spare while any does, and one that the card did not make.
+pub(super) fn sweep(control: &mut Control) -> Option<()> {
+    let newest = Rules::read(control).ok()?.counters.first_with_room?;
+    for index in [newest].into_iter().chain(0..Rules::read(control).ok()?.counters.bulks.len()) {
+        let Counters { bulks, live, busy, .. } = &Rules::read(control).ok()?.counters;
+        let (&Bulk { id, used, ref places, .. }, has_surplus) =
+            (bulks.get(index)?, *live > busy + usize::from(*busy != 0));
+        if used == 0 && places.is_some() && (has_surplus || !control.holds(id)) {
             control.discard(id);
+            let counters = &mut Rules::of(control).ok()?.counters;
+            counters.live -= 1;
+            counters.bulks.get_mut(index)?.places = None;
+        } else if !has_surplus {
+            break;
         }
     }
+    Some(())
 }
 
 fn counted<'a>(control: &'a Control, rule: &RuleHandle) -> Result<(&'a Rules, &'a Booked), Error> {
@@ -214,14 +274,16 @@ impl<H: Hal> Device<H> {
         let control = self.control().await;
         control.commands.check()?;
         let (books, booked) = counted(control, rule)?;
-        let number = match booked.counter {
-            Counter::Own(number) => number,
-            Counter::Pooled(place) => books.counters.number(control, place)?,
+        let (number, start) = match booked.counter {
+            Counter::Own(number) => (number, None),
+            Counter::Pooled(place) => {
+                (books.counters.number(control, place)?, books.counters.place(place).map(|it| it.start))
+            }
             Counter::None => return Err(Error::WrongDevice),
         };
         let counter: TrafficCounter =
             control.query(QueryFlowCounter::default().set_flow_counter_id(number)).await?;
-        Ok(RuleCounters { frames: counter.packets(), bytes: counter.octets() })
+        Ok(RuleCounters::since(counter, start.unwrap_or(TrafficCounter::ZERO)))
     }
 
     /// Reads the counters of every counted rule, for [`rule_activity`](Self::rule_activity). That takes a command for
@@ -246,7 +308,7 @@ impl<H: Hal> Device<H> {
                     .groups
                     .get_mut(key)
                     .into_iter()
-                    .for_each(|it| it.seen.update(counter, now));
+                    .for_each(|it| it.seen.update(RuleCounters::since(counter, TrafficCounter::ZERO), now));
             }
             next = Rules::read(control)?.groups.first_from(Key(key.0 + 1));
         }
@@ -275,16 +337,14 @@ async fn read_bulk(control: &mut Control, index: usize) -> Result<(), Error> {
     reading.await?;
     let now = control.platform.now();
     for offset in 0..length {
-        let bulk = Rules::read(control)?.counters.bulks.get(index);
-        let Some(&Place::Taken(key)) = bulk.and_then(|bulk| bulk.places.as_ref()?.get(offset)) else {
-            continue;
-        };
+        let place = Rules::read(control)?.counters.place((index << 16 | offset) as u32);
+        let Some(&Place { holder: Holder::Rule(key), start }) = place else { continue };
         let counter = control.answer().read(Request::INLINE + offset * TrafficCounter::SIZE);
         Rules::of(control)?
             .groups
             .get_mut(key)
             .into_iter()
-            .for_each(|booked| booked.seen.update(counter, now));
+            .for_each(|booked| booked.seen.update(RuleCounters::since(counter, start), now));
     }
     Ok(())
 }

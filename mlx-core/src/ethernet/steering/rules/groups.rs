@@ -2,6 +2,9 @@
 //!
 //! The card looks a frame up once in each group. So a kind's groups double in size, and a million rules need few.
 
+use mlx_regs::steering::FlowTableType;
+
+use super::Domain;
 use super::books::{Booked, Rules};
 use super::chain::Room;
 use crate::device::{Control, Id, Owner};
@@ -49,7 +52,6 @@ pub(super) struct Group {
     /// The indices that it has in its table.
     pub(super) first: u32,
     pub(super) size: u32,
-    /// The tables and the priority.
     band: Band,
     mask: Fields,
     used: u32,
@@ -58,8 +60,8 @@ pub(super) struct Group {
     slots: Option<PrivateSlice<Slot>>,
 }
 
-/// Whether it is in the FDB, and the priority.
-pub(super) type Band = (bool, u8);
+/// The type of the tables, the priority, and the tables' flags for tunnels.
+pub(super) type Band = (FlowTableType, u8, [bool; 2]);
 
 pub(super) struct Groups {
     groups: PrivateVec<Group>,
@@ -178,6 +180,19 @@ impl Groups {
         offer
     }
 
+    /// Whether an empty group is the one that its kind keeps, so that rules which come and go at the brim of the others
+    /// do not make and destroy it each time.
+    fn is_spare(&self, place: usize, spare: &Group) -> bool {
+        let kind = self
+            .groups
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.slots.is_some() && it.band == spare.band && it.mask == spare.mask);
+        let rules: u32 = kind.clone().map(|(_, group)| group.used).sum();
+        rules >= spare.size.div_ceil(2)
+            && kind.take_while(|&(other, _)| other < place).all(|(_, group)| group.used != 0)
+    }
+
     /// The key that the next rule of this group gets.
     pub(super) fn next_key(&self, group: usize) -> Option<Key> {
         self.groups.get(group).filter(|it| it.first_free != END).map(|it| Key::new(group, it.first_free))
@@ -214,7 +229,12 @@ impl Groups {
 }
 
 /// The group that has room for the rule, which is made if need be.
-pub(super) async fn prepare(control: &mut Control, rule: &Rule, room: Room) -> Result<usize, Error> {
+pub(super) async fn prepare(
+    control: &mut Control,
+    domain: &Domain,
+    rule: &Rule,
+    room: Room,
+) -> Result<usize, Error> {
     let (band, table, first, size) = match room {
         Room::Group(place) => return Ok(place),
         Room::Indices { band, table, first, size } => (band, table, first, size),
@@ -246,19 +266,27 @@ pub(super) async fn prepare(control: &mut Control, rule: &Rule, room: Room) -> R
         Some(old) => *old = group,
         None => books.groups.groups.push_or_grow(group)?,
     }
-    general::create_group(control, Owner::DEVICE, &table, &mask, [first, first + size - 1]).await?;
+    let manager = domain.switch.and_then(|switch| switch.manager).and(rule.source_vport).map(|_| !0);
+    general::create_group(
+        control,
+        Owner::DEVICE,
+        &table,
+        &Fields { manager, ..mask },
+        [first, first + size - 1],
+    )
+    .await?;
     Ok(place)
 }
 
-/// Discards the empty groups. That frees their indices for other kinds, and spares the card a look-up for each.
-pub(super) fn sweep(control: &mut Control) {
-    for place in 0.. {
-        let Some(group) = Rules::of(control).ok().and_then(|books| books.groups.groups.get_mut(place)) else {
-            return;
-        };
-        if let Some(_slots) = group.slots.take_if(|_| group.used == 0) {
-            let id = group.id;
+/// Discards empty groups. That frees their indices for other kinds, and spares the card a look-up for each.
+pub(super) fn sweep(control: &mut Control) -> Option<()> {
+    for place in 0..Rules::read(control).ok()?.groups.groups.len() {
+        let groups = &Rules::read(control).ok()?.groups;
+        let group @ &Group { id, .. } = groups.groups.get(place)?;
+        if group.used == 0 && group.slots.is_some() && !(control.holds(id) && groups.is_spare(place, group)) {
             control.discard(id);
+            Rules::of(control).ok()?.groups.groups.get_mut(place)?.slots = None;
         }
     }
+    Some(())
 }

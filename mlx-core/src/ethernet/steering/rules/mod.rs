@@ -8,6 +8,7 @@ mod books;
 mod chain;
 mod counters;
 mod groups;
+mod rewrites;
 mod termination;
 mod upkeep;
 
@@ -18,7 +19,8 @@ use mlx_regs::capability::FlowTableCapabilities;
 use mlx_regs::steering::FlowTableType;
 
 use self::books::{Booked, Counter, Rules, Ticket};
-pub(super) use self::chain::{Chains, start_own_chain};
+pub(crate) use self::chain::Chains;
+pub(super) use self::chain::start_own_chain;
 pub use self::counters::{RuleActivity, RuleCounters};
 use super::{Level, Outlet, Rule, rule_table};
 use crate::command::CommandQueue;
@@ -28,7 +30,7 @@ use crate::ethernet::send::vxlan;
 use crate::flow::general::SwitchTables;
 use crate::hal::Hal;
 use crate::operation::poll_again;
-use crate::{Device, Error, MemoryNeeds};
+use crate::{Device, Error, MemoryNeeds, Vport};
 
 /// The rules of a batch that are booked before the card is told of any. The queue of commands runs dry once for each
 /// such window.
@@ -72,6 +74,7 @@ impl Rule {
             .plus(chain::memory(rules))
             .plus(groups::memory(rules, kinds))
             .plus(counters::memory(rules))
+            .plus(rewrites::memory(rules))
     }
 
     /// What [`Device::add_rules`] and [`Device::refresh_rule_counters`] take besides.
@@ -102,6 +105,51 @@ impl Domain {
         let tables = find(control)?;
         let end_level = SwitchTables::FALLBACK_LEVEL;
         Ok(Self { table_type: FlowTableType::FDB, limits: tables.limits, end_level, switch: Some(tables) })
+    }
+
+    /// Refuses what Linux does not ask of such a card.
+    fn check(&self, control: &Control, rule: &Rule, outlet: &Outlet) -> Result<(), Error> {
+        let mirrors = self.limits.log_max_destination() != 0;
+        Error::require(mirrors || !outlet.is_mirrored(), "mirroring (log_max_destination)")?;
+        let Some(switch) = self.switch else {
+            let is_free = Chains::tunnels(control).is_none_or(|owner| owner == self.table_type);
+            let taken = "decapsulation in its own tables while those of its e-switch have tunnels (decap)";
+            return Error::require(is_free || !rule.decapsulates, taken);
+        };
+        if let Some(feature) = switch.tunnels_lack.filter(|_| rule.decapsulates) {
+            return Err(Error::Unsupported { feature });
+        }
+        let turns = rule.source_vport == Some(Vport::UPLINK) && outlet.leads_bare_to_wire();
+        [
+            (
+                outlet.is_mirrored() && outlet.has_tunnel(),
+                switch.mirrors_tunnels,
+                "mirroring beside a tunnel (log_max_fdb_encap_uplink)",
+            ),
+            (
+                turns,
+                self.limits.termination_table_raw_traffic(),
+                "sending the wire's frames back to it (termination_table_raw_traffic)",
+            ),
+            (
+                rule.pops_vlan,
+                !control.info.general.prio_tag_required(),
+                "popping VLAN tags, as every frame needs one (prio_tag_required)",
+            ),
+        ]
+        .into_iter()
+        .try_for_each(|(used, present, feature)| Error::require(present || !used, feature))
+    }
+
+    /// Whether the table for such a rule must be made to encapsulate, and to decapsulate. Of the function's own
+    /// tables, only those that need to are, since that keeps the FDB from it.
+    fn tunnel_flags(&self, decapsulates: bool) -> [bool; 2] {
+        match self.switch {
+            Some(switch) => {
+                [self.limits.reformat() && self.limits.decap() && switch.tunnels_lack.is_none(); 2]
+            }
+            None => [false, decapsulates],
+        }
     }
 }
 
@@ -167,6 +215,7 @@ impl<H: Hal> Device<H> {
 }
 
 pub(crate) async fn add_rule(control: &mut Control, outlet: Outlet, rule: Rule) -> Result<RuleHandle, Error> {
+    control.destroy_unused().await?;
     let handle = book(control, outlet, rule).await?;
     let settled = await_card(control).await;
     confirm(control, &handle, settled).map(|()| handle)
@@ -188,11 +237,7 @@ async fn book(control: &mut Control, mut outlet: Outlet, rule: Rule) -> Result<R
     rule.check(&outlet)?;
     let domain = &Domain::of(control, &outlet)?;
     rule.check_support(&domain.limits)?;
-    let is_mirrored = outlet.legs.iter().all(Option::is_some);
-    Error::require(
-        !is_mirrored || domain.limits.log_max_destination() != 0,
-        "mirroring (log_max_destination)",
-    )?;
+    domain.check(control, &rule, &outlet)?;
     control.check_answered()?;
 
     if let Some(port) = rule.vxlan_port().filter(|&port| !control.function.vxlan_ports.contains(port)) {
@@ -209,17 +254,18 @@ async fn book(control: &mut Control, mut outlet: Outlet, rule: Rule) -> Result<R
     // No upkeep runs from here on, so what is made for the rule is swept up only if this fails or is dropped.
     let terminations = termination::prepare(control, domain, &rule, &outlet).await?;
     let is_pooled = rule.counted && counters::prepare(control).await?;
-    let group = groups::prepare(control, &rule, room).await?;
+    let group = groups::prepare(control, domain, &rule, room).await?;
 
     let (platform, now) = (control.platform.clone(), control.platform.now());
     let books = Rules::of(control)?;
     let key = books.groups.next_key(group).ok_or(Error::WrongDevice)?;
     let ticket = Shared::new(&platform, Ticket::new(rule, key, books.letterbox(&platform)?))?;
+    let shared_rewrite = books.rewrites.join(domain.table_type, rule.rewrite.changes(rule.kept_headers()))?;
     let counter = match is_pooled {
         true => books.counters.take(key).map_or(Counter::None, Counter::Pooled),
         false => Counter::None,
     };
     termination::take(books, terminations, &mut outlet.legs);
-    books.enter(Booked::new(ticket.clone(), outlet.legs, terminations, counter, now));
+    books.enter(Booked::new(ticket.clone(), outlet.legs, terminations, shared_rewrite, counter, now));
     Ok(RuleHandle(ticket))
 }

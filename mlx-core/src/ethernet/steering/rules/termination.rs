@@ -41,10 +41,6 @@ impl Terminations {
         Ok(control.object(self.get(place).ok_or(Error::WrongDevice)?.table)?.number)
     }
 
-    pub(super) fn vport(&self, place: u16) -> Option<Vport> {
-        self.get(place)?.leg.key().0
-    }
-
     /// Says whether one is now unused.
     pub(super) fn give_back(&mut self, places: [Option<u16>; 2]) -> bool {
         places.into_iter().flatten().fold(false, |is_unused, place| {
@@ -62,11 +58,13 @@ pub(super) async fn prepare(
     rule: &Rule,
     outlet: &Outlet,
 ) -> Result<[Option<u16>; 2], Error> {
-    let turns = outlet.legs.iter().flatten().any(|leg| leg.key().0 == Some(Vport::UPLINK));
     let is_offered =
         domain.switch.is_some() && domain.limits.termination_table() && domain.limits.ignore_flow_level();
     let mut places = [None; 2];
-    if is_offered && rule.source_vport == Some(Vport::UPLINK) && (turns || rule.pushed_vlan.is_some()) {
+    if is_offered
+        && rule.source_vport == Some(Vport::UPLINK)
+        && (outlet.leads_to_wire() || rule.pushed_vlan.is_some())
+    {
         for (place, leg) in places.iter_mut().zip(outlet.legs.iter().flatten()) {
             *place = Some(find_or_create(control, domain, leg, rule.pushed_vlan).await?);
         }
@@ -99,13 +97,14 @@ async fn find_or_create(
 
     let lease = Lease::new(&control.platform, leg.clone())?;
     let owner = Owner::from(&lease);
-    let mut command = general::table(FlowTableType::FDB, &domain.limits, LEVEL, 0);
-    command.flow_table_context_mut().set_termination_table(true).set_decap_en(false);
+    let mut command = general::table(FlowTableType::FDB, LEVEL, 0, [domain.tunnel_flags(false)[0], false]);
+    command.flow_table_context_mut().set_termination_table(true);
     let table = general::create_table(control, owner, &command).await?;
     let group = general::create_group(control, owner, &table, &Fields::ZERO, [0; 2]).await?;
     let creating = {
         let mut entry = Entry::new(&group, 0, &Fields::ZERO);
         leg.add_to(&mut entry, control)?;
+        entry.name_manager(domain.switch.and_then(|switch| switch.manager));
         tag.into_iter().for_each(|tag| entry.push_vlan(tag));
         entry.create(control, owner)
     };

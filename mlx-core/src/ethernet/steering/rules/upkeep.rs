@@ -12,7 +12,7 @@ use super::groups::{self, Key};
 use super::{counters, termination};
 use crate::command::{Request, SlotId};
 use crate::device::{Control, Object};
-use crate::flow::general::Entry;
+use crate::flow::general::{Entry, Fields};
 use crate::{Error, Vport};
 
 /// The values of `flow_source`.
@@ -29,7 +29,7 @@ pub(super) enum Step {
     FreeRewrite(u32),
     FreeCounter(u32),
     /// For the next rule that gets this place in the pool.
-    ClearCounter(u32),
+    ReadCounter(u32),
 }
 
 fn next_step(booked: &Booked, phase: Phase) -> Option<Step> {
@@ -43,7 +43,7 @@ fn next_step(booked: &Booked, phase: Phase) -> Option<Step> {
         (false, _, Some(number), _) => Step::FreeRewrite(number),
         (false, _, _, Counter::Own(number)) => Step::FreeCounter(number),
         (false, _, _, Counter::Pooled(place)) if booked.has_counted && phase != Phase::Closing => {
-            Step::ClearCounter(place)
+            Step::ReadCounter(place)
         }
         (false, ..) => return None,
     })
@@ -55,12 +55,19 @@ pub(super) fn conclude(books: &mut Rules, key: Key, step: Step, outcome: Result<
     let Some(booked) = books.groups.get_mut(key) else { return };
     match (step, outcome) {
         (Step::AllocateCounter, Ok(number)) => booked.counter = Counter::Own(number),
-        (Step::AllocateRewrite, Ok(number)) => booked.rewrite = Some(number),
+        (Step::AllocateRewrite, Ok(number)) => {
+            booked.rewrite = Some(number);
+            booked
+                .shared_rewrite
+                .and_then(|place| books.rewrites.number(place))
+                .into_iter()
+                .for_each(|it| *it = Some(number));
+        }
         (Step::Set, Ok(_)) => (booked.is_set, booked.has_counted) = (true, true),
         (Step::Delete, Ok(_)) => booked.is_set = false,
         (Step::FreeRewrite(_), Ok(_)) => booked.rewrite = None,
         (Step::FreeCounter(_), Ok(_)) => booked.counter = Counter::None,
-        (Step::ClearCounter(_), Ok(_)) => booked.has_counted = false,
+        (Step::ReadCounter(_), Ok(_)) => booked.has_counted = false,
         // Its handle has gone meanwhile, so nobody waits to hear.
         (Step::AllocateCounter | Step::AllocateRewrite | Step::Set, Err(_)) if !booked.is_wanted => {}
         (Step::AllocateCounter | Step::AllocateRewrite | Step::Set, Err(error)) => {
@@ -73,6 +80,26 @@ pub(super) fn conclude(books: &mut Rules, key: Key, step: Step, outcome: Result<
         }
     }
     books.resume(key);
+}
+
+/// Gives a rule the number of its shared list of changes, or takes one that it has done with. It is pending while another
+/// rule's command is making that list.
+fn share_rewrite(books: &mut Rules, key: Key) -> Poll<()> {
+    let Some(booked @ &mut Booked { shared_rewrite: Some(place), is_set: false, .. }) =
+        books.groups.get_mut(key)
+    else {
+        return Poll::Ready(());
+    };
+    if !booked.is_wanted {
+        (booked.rewrite, booked.shared_rewrite) = (books.rewrites.leave(place), None);
+        return Poll::Ready(());
+    }
+    booked.rewrite = books.rewrites.number(place).and_then(|number| *number);
+    let makes_it = |&(other, step): &(Key, Step)| {
+        step == Step::AllocateRewrite
+            && books.groups.get(other).is_some_and(|it| it.shared_rewrite == Some(place))
+    };
+    if books.in_flight.iter().flatten().any(makes_it) { Poll::Pending } else { Poll::Ready(()) }
 }
 
 /// Before each operation.
@@ -104,6 +131,10 @@ fn poll_commands(control: &mut Control) -> Poll<Result<(), Error>> {
     while let Some(slot) = control.commands.free_slot_with_mailboxes() {
         let books = Rules::of(control)?;
         let Some(key) = books.dequeue() else { break };
+        if share_rewrite(books, key).is_pending() {
+            books.resume(key);
+            break;
+        }
         let Some(booked) = books.groups.get(key) else { continue };
         let Some(step) = next_step(booked, books.phase) else {
             if booked.is_wanted {
@@ -124,6 +155,8 @@ fn poll_commands(control: &mut Control) -> Poll<Result<(), Error>> {
     let books = Rules::of(control)?;
     let is_busy = books.has_commands();
     if let Some(error) = books.upkeep_failure.take() {
+        // As with an object of the ledger, teardown must then reset the function.
+        control.ledger.first_refusal.get_or_insert(error);
         control.upkeep_failed(&error);
     }
     if is_busy { Poll::Pending } else { Poll::Ready(Ok(())) }
@@ -163,9 +196,9 @@ fn post(control: &mut Control, slot: SlotId, key: Key, step: Step) -> Result<(),
         Step::FreeCounter(number) => {
             control.post_beside(slot, FreeFlowCounter::default().set_flow_counter_id(number).into())
         }
-        Step::ClearCounter(place) => {
+        Step::ReadCounter(place) => {
             let mut command = QueryFlowCounter::default();
-            command.set_flow_counter_id(books.counters.number(control, place)?).set_clear(true);
+            command.set_flow_counter_id(books.counters.number(control, place)?);
             control.post_beside(slot, Request::new(&command).with_room_for(TrafficCounter::SIZE))
         }
     }
@@ -179,22 +212,20 @@ fn entry(
     index: u32,
 ) -> Result<Entry, Error> {
     let (rule, is_terminated) = (&booked.ticket.rule, booked.terminations.iter().any(Option::is_some));
-    let mut entry = Entry::new(group, index, &rule.matching().1);
+    let switch = Chains::read(control)?.switch.filter(|_| group.kept[1] == FlowTableType::FDB.0.into());
+    let manager = switch.and_then(|switch| switch.manager);
+    let mut entry =
+        Entry::new(group, index, &Fields { manager: rule.source_vport.and(manager), ..rule.matching().1 });
     booked.legs.iter().flatten().try_for_each(|leg| leg.add_to(&mut entry, control))?;
+    entry.name_manager(manager);
     for &place in booked.terminations.iter().flatten() {
         entry.forward(DestinationType::FLOW_TABLE, books.terminations.table(control, place)?, None);
     }
     let context = entry.command().set_ignore_flow_level(is_terminated).flow_context_mut();
     // Linux never asks for a tag on a frame that is dropped.
     context.set_flow_tag(rule.tag.filter(|_| booked.legs.iter().any(Option::is_some)).unwrap_or(0));
-    let switch = Chains::read(control)?.switch.filter(|_| group.kept[1] == FlowTableType::FDB.0.into());
-    if let Some((switch, source)) = switch.zip(rule.source_vport) {
-        let side = if source == Vport::UPLINK { FROM_UPLINK } else { FROM_FUNCTION };
-        let direct = booked.legs.iter().flatten().map(|leg| leg.key().0);
-        let terminated = booked.terminations.iter().flatten().map(|&place| books.terminations.vport(place));
-        let turns = side == FROM_UPLINK && direct.chain(terminated).any(|to| to == Some(Vport::UPLINK));
-        context.set_flow_source(if switch.takes_source { side } else { 0 });
-        context.set_uplink_hairpin_en(turns && switch.takes_hairpin);
+    if let Some(source) = rule.source_vport.filter(|_| switch.is_some_and(|switch| switch.takes_source)) {
+        context.set_flow_source(if source == Vport::UPLINK { FROM_UPLINK } else { FROM_FUNCTION });
     }
     for (action, is_taken) in [(FlowAction::DECAP, rule.decapsulates), (FlowAction::POP_VLAN, rule.pops_vlan)]
     {
