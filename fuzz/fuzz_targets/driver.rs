@@ -12,7 +12,7 @@ use libfuzzer_sys::fuzz_target;
 use mlx_core::dma::{Burst, Packet, Pool, PoolConfig};
 use mlx_core::eswitch::{SwitchConfig, VportConfig};
 use mlx_core::ethernet::{
-    Filter, ReceiveConfig, ReceiveQueue, RssConfig, RssGroup, Rule, RuleHandle, SendConfig, SendQueue,
+    Filter, ReceiveConfig, ReceiveQueue, Rewrite, RssConfig, RssGroup, Rule, RuleHandle, SendConfig, SendQueue,
 };
 use mlx_core::regs::Status;
 use mlx_core::regs::init::HealthSyndrome;
@@ -66,6 +66,9 @@ enum Control {
     Group,
     Steer { to_group: bool, promiscuous: bool },
     Rule { port: u8, priority: u8, counted: bool },
+    /// Some of them the same, and every other one with a rewrite.
+    Rules { first_port: u8, count: u8, priority: u8 },
+    RuleCounters,
     Mtu(u16),
     Loopback(bool),
     Counters,
@@ -310,6 +313,18 @@ impl Run {
                     Rule::new().udp().destination_port(port.into()).priority(priority).counted(counted);
                 Thing::Rule(run!(device.add_rule(first!(&*things, Rx)?, rule)))
             }
+            Control::Rules { first_port, count, priority } => {
+                let (queue, mut added) = (first!(&*things, Rx)?, Vec::new());
+                let batch = (0..u16::from(count % 40)).map(|number| {
+                    let rule = Rule::new().udp().destination_port(u16::from(first_port) + number / 3).priority(priority % 8);
+                    let rewrite = if number % 2 == 0 { Rewrite::new() } else { Rewrite::new().source_port(1) };
+                    (queue, rule.counted(true).rewrite(rewrite))
+                });
+                let _whole = finish(card, device.add_rules(batch, |rule| added.push(rule)), steps);
+                // The others' handles are dropped, for the device's next call to find.
+                Thing::Rule(added.into_iter().next()?)
+            }
+            Control::RuleCounters => return Some(run!(device.refresh_rule_counters())),
             Control::Steer { to_group: true, promiscuous } => {
                 return Some(run!(
                     device.steer(first!(&*things, Group)?, Filter::new().promiscuous(promiscuous))

@@ -10,7 +10,7 @@ use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use libfuzzer_sys::fuzz_target;
 use mlx_core::Operation;
 use mlx_core::dma::PoolConfig;
-use mlx_core::ethernet::{Filter, ReceiveConfig, RssConfig, Rule};
+use mlx_core::ethernet::{Filter, ReceiveConfig, Rewrite, RssConfig, Rule};
 use mlx_fuzz::kept::{Modelled, assert_buffers_return};
 use mlx_fuzz::traffic::Recipe;
 use mlx_fuzz::{PHYSICAL, pick};
@@ -43,6 +43,9 @@ fn run(bench: &mut Modelled, input: &Input) {
         Rule::new().vlan(1).destination_ip(Ipv6Addr::from([2; 16]), 70),
     ];
     let rules = rules.map(|rule| device.add_rule(&rx, rule).wait(delay).unwrap());
+    // Where the card can, these look inside tunnels, and rewrite a port to what it was.
+    let same_port = Rule::new().udp().destination_port(9).rewrite(Rewrite::new().destination_port(9));
+    let further = [same_port, Rule::new().inner(Rule::new().tcp())].map(|rule| device.add_rule(&rx, rule).wait(delay));
 
     let (mut sequence, mut sent) = (u32::MAX - 2000, Vec::new());
     for recipe in input.frames.iter().take(DEPTH) {
@@ -73,7 +76,7 @@ fn run(bench: &mut Modelled, input: &Input) {
     let sound = input.frames.iter().take(DEPTH).filter(|recipe| recipe.is_sound()).count();
     assert!((sound..=sent.len()).contains(&arrived), "{arrived} of {} frames arrived", sent.len());
 
-    drop((rules, group, rx, burst));
+    drop((rules, further, group, rx, burst));
     assert_buffers_return(bench, &pool);
 }
 

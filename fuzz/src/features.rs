@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use mlx_core::dma::{Checksums, Offloads, PoolConfig};
 use mlx_core::eswitch::{SwitchConfig, VportConfig};
-use mlx_core::ethernet::{Filter, ReceiveConfig, RssConfig, Rule, SendConfig};
+use mlx_core::ethernet::{Filter, Outlet, ReceiveConfig, Rewrite, RssConfig, Rule, SendConfig};
 use mlx_core::hal::Hal;
 use mlx_core::{CompletionConfig, Device, Error, EventQueueConfig, MacAddress, Moderation, Operation, Vport};
 use mlx_sim::Card;
@@ -56,6 +56,13 @@ fn use_queues<H: Hal>(card: &Card, device: &mut Device<H>, errors: &mut Errors) 
         if let Some(rule) = errors.note(device.add_rule(rx, rule).wait(delay)) {
             errors.note(device.rule_counters(&rule).wait(delay));
         }
+        let (mut rules, changing) = (Vec::new(), rule.rewrite(Rewrite::new().source_port(1)));
+        let hairpin = errors.note(device.create_hairpin().wait(delay));
+        let outlet = hairpin.iter().map(Outlet::from).fold(Outlet::from(rx), Outlet::mirror);
+        let batch = [rule, changing, Rule::new().vni(1).decapsulate()].map(|rule| (outlet.clone(), rule));
+        errors.note(device.add_rules(batch, |rule| rules.push(rule)).wait(delay));
+        errors.note(device.refresh_rule_counters().wait(delay));
+        errors.note(device.remove_rules(rules).wait(delay));
         if let Some(mut group) = errors.note(device.create_rss_group([rx, rx], RssConfig::new()).wait(delay))
         {
             errors.note(device.configure_rss(&mut group, RssConfig::new().xor()).wait(delay));
@@ -64,6 +71,9 @@ fn use_queues<H: Hal>(card: &Card, device: &mut Device<H>, errors: &mut Errors) 
     let send = SendConfig::new().depth(64);
     for config in [send, send.priority(3).all_offloads()] {
         let Some(mut tx) = errors.note(device.create_send_queue(&pool, config).wait(delay)) else { continue };
+        if let Some(limit) = errors.note(device.create_rate_limit(100_000).wait(delay)) {
+            errors.note(device.limit_send_rate(&mut tx, Some(&limit)).wait(delay));
+        }
         let Some(mut burst) = errors.note(pool.burst(2)) else { continue };
         for length in [14, 200] {
             if let Ok(mut frame) = burst.add(length) {

@@ -4,8 +4,8 @@ use defmt::{Debug2Format, Format, Formatter, write};
 
 use crate::dma::{Burst, Frame, FrameMut, Frames, Packet, Pool, ReceiveInfo};
 use crate::ethernet::{
-    Destination, Hairpin, Outlet, ReceiveConfig, ReceiveQueue, RssGroup, RuleHandle, SendConfig, SendQueue,
-    Target,
+    Destination, Hairpin, Outlet, RateLimit, ReceiveConfig, ReceiveQueue, RssGroup, RuleHandle, SendConfig,
+    SendQueue, Target,
 };
 use crate::hal::Hal;
 #[cfg(feature = "rdma")]
@@ -58,6 +58,7 @@ summaries! {
     [] Destination: "{}", Debug2Format(it);
     [] Hairpin: "{}", Debug2Format(it);
     [] Outlet: "{}", Debug2Format(it);
+    [] RateLimit: "{}", Debug2Format(it);
     [] ReceiveConfig<'_>: "{}", Debug2Format(it);
     [] RuleHandle: "{}", Debug2Format(it);
     [] SendConfig<'_>: "{}", Debug2Format(it);

@@ -14,6 +14,7 @@ pub(crate) mod steering;
 mod work_queue;
 
 pub use receive::{ReceiveConfig, ReceiveCounters, ReceiveQueue};
+pub use send::rate::RateLimit;
 pub use send::{SendConfig, SendCounters, SendQueue, flow_queue};
 #[cfg(feature = "embassy")]
 pub use stack::embassy;

@@ -21,6 +21,11 @@ pub(super) trait Restart: Send + 'static {
 
     fn parts(&mut self) -> (&mut Completions, &mut Shared<Function>, &mut Option<QueueError>);
 
+    /// The index of the rate that it is held to, if it is.
+    fn rate(&self) -> Option<u16> {
+        None
+    }
+
     /// Takes the numbers of a function that was reset, and goes back to an empty ring.
     ///
     /// # Safety
@@ -88,6 +93,9 @@ pub(super) async fn restart<Q: Restart>(
     for index in 0.. {
         let Some(work) = work_queue(control, index) else { break };
         Q::DIRECTION.change_state(control, work.number, QueueState::RESET, QueueState::READY).await?;
+        if let Some(index) = queue.rate() {
+            super::send::rate::apply(control, work.number, index).await?;
+        }
     }
     *queue.parts().2 = None;
     Ok(())

@@ -1,11 +1,11 @@
 //! The manual's table of features by card must say what the driver does on each profile.
 
 use mlx_core::dma::{Pool, PoolConfig};
-use mlx_core::ethernet::{Destination, ReceiveConfig, RssConfig, Rule, SendConfig};
+use mlx_core::ethernet::{Destination, ReceiveConfig, Rewrite, RssConfig, Rule, SendConfig};
 use mlx_core::infiniband::{IpoibConfig, ManagementConfig};
 use mlx_core::port::FlowControl;
 use mlx_core::rdma::AddressConfig;
-use mlx_core::{Config, Device, Error};
+use mlx_core::{Config, Device, Error, MacAddress};
 use mlx_sim::{Card, Profile, SimHal};
 
 use crate::bench_top::{On, small};
@@ -30,6 +30,12 @@ async fn try_feature(name: &str, device: &mut Device<SimHal>, pool: &Pool) -> Re
         }
         "steering rules" => device.add_rule(Destination::DROP, Rule::new().udp()).await.map(drop),
         "rule counters" => device.add_rule(Destination::DROP, Rule::new().counted(true)).await.map(drop),
+        "header rewrites and decapsulation" => {
+            let (queue, rewrite) = (receives(receive).await?, Rewrite::new().source_mac(MacAddress([2; 6])));
+            device.add_rule(&queue, Rule::new().decapsulate().rewrite(rewrite)).await.map(drop)
+        }
+        "hairpins" => device.create_hairpin().await.map(drop),
+        "rate limits on send queues" => device.create_rate_limit(1000).await.map(drop),
         "port loopback" => device.set_loopback(true).await,
         "setting pause" => device.set_flow_control(FlowControl::Off).await,
         "FEC" => device.set_fec(None).await,

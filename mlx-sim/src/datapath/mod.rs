@@ -10,6 +10,7 @@ mod hairpin;
 mod keys;
 mod merge;
 pub(crate) mod offload;
+mod pacing;
 pub(crate) mod packet;
 mod receive_pool;
 mod receive_queue;
@@ -60,6 +61,8 @@ pub(crate) struct Objects {
     /// The rings, by the queue or the pool that has each.
     receive_rings: BTreeMap<crate::Object, receive_pool::ReceiveRing>,
     hairpins: BTreeMap<crate::Object, hairpin::Hairpin>,
+    /// The table of rates, in kbit/s.
+    rates: BTreeMap<u16, u32>,
     merges: BTreeMap<u32, merge::Merge>,
     receive_tables: BTreeMap<u32, spread::ReceiveTable>,
     receive_interfaces: BTreeMap<u32, ReceiveInterfaceContext>,

@@ -1,6 +1,7 @@
 //! Send queues: their commands, their doorbell, and the walk along their ring.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use mlx_regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_regs::work_queue::{
@@ -10,6 +11,7 @@ use mlx_regs::work_queue::{
 use mlx_regs::work_request::{BLOCK_SIZE, ControlSegment, SEGMENT_SIZE};
 
 use super::completions::Failure;
+use super::pacing::MODIFY_RATE;
 use super::send_request::buffers;
 use super::send_ring::Posted;
 use super::work_queue::WorkQueue;
@@ -25,6 +27,8 @@ pub(super) struct SendQueue {
     /// That of the queue's send interface, if it has one.
     pub(super) transport_domain: Option<u32>,
     posted: Posted,
+    /// When its rate lets it send again.
+    paced_until: Duration,
 }
 
 impl Model {
@@ -78,7 +82,13 @@ impl Model {
         let objects = &mut self.function.objects;
         let transport_domain =
             interface.and_then(|interface| objects.send_interfaces.get(&interface.number).copied());
-        let queue = SendQueue { work, context, transport_domain, posted: Posted::default() };
+        let queue = SendQueue {
+            work,
+            context,
+            transport_domain,
+            posted: Posted::default(),
+            paced_until: Duration::ZERO,
+        };
         if !self.options.ethernet.filters_younger_queues {
             for unknown in objects.unfiltered.values_mut() {
                 unknown.insert(queue.work.object.number);
@@ -102,9 +112,16 @@ impl Model {
                 wanted.hairpin_peer_vhca(),
             );
         }
-        let queue = existing(self.function.objects.send_queues.get_mut(&number))?;
-        ensure(call.input.modify_bitmask() == 0, "only the state of a send queue can be changed")?;
-        let (from, to) = (call.input.sq_state(), call.input.ctx().state());
+        let (objects, select) = (&mut self.function.objects, call.input.modify_bitmask());
+        let queue = existing(objects.send_queues.get_mut(&number))?;
+        let (from, to, rate) =
+            (call.input.sq_state(), wanted.state(), wanted.packet_pacing_rate_limit_index());
+        let paces = self.function.capabilities.scheduling.packet_pacing() && to == QueueState::READY;
+        ensure(
+            select == 0 || select == MODIFY_RATE && paces,
+            "this setting of a send queue cannot be changed",
+        )?;
+        ensure(select == 0 || rate == 0 || objects.rates.contains_key(&rate), "the table has no such rate")?;
         // Linux's raw queue pairs keep their send queue in reset until they are ready to send.
         if [queue.work.state, from] == [QueueState::RESET; 2]
             && [QueueState::RESET, QueueState::ERROR].contains(&to)
@@ -113,6 +130,11 @@ impl Model {
         } else {
             queue.work.change_state(from, to)?;
         }
+        // Assumed, as the worse case: a queue that is reset loses its rate.
+        if select == MODIFY_RATE || to == QueueState::RESET {
+            queue.context.set_packet_pacing_rate_limit_index(rate);
+            queue.paced_until = Duration::ZERO;
+        }
         let posted = queue.posted.until;
         match queue.work.state {
             QueueState::RESET => {
@@ -120,6 +142,7 @@ impl Model {
                 self.cancel_sends(number);
             }
             QueueState::ERROR => self.run_send_queue(number, posted),
+            _ if select == MODIFY_RATE => self.run_send_queue(number, posted),
             _ => {}
         }
         Ok(())
@@ -184,7 +207,15 @@ impl Model {
             && (1..=queue.posted.until.wrapping_sub(queue.work.consumed))
                 .contains(&until.wrapping_sub(queue.work.consumed))
         {
-            let index = queue.work.consumed;
+            if queue.work.state == QueueState::READY && queue.paced_until > self.now {
+                self.cancel_sends(number);
+                self.schedule(
+                    queue.paced_until - self.now,
+                    Work::Send { queue: number, until: queue.posted.until },
+                );
+                break;
+            }
+            let (index, sent) = (queue.work.consumed, self.function.vport.bytes_sent());
             let Ok(request) = queue.posted.take(&queue.work, &mut self.bus, index) else {
                 queue.work.state = QueueState::ERROR;
                 break;
@@ -192,6 +223,11 @@ impl Model {
             self.bus.counters.count_read(request.len());
             queue.work.consumed = index.wrapping_add((request.len() / BLOCK_SIZE) as u16);
             self.finish_request(&mut queue, index, &request);
+            let (rate, bytes) = (
+                queue.context.packet_pacing_rate_limit_index(),
+                self.function.vport.bytes_sent().wrapping_sub(sent),
+            );
+            queue.paced_until = self.now + self.paced_time(rate, bytes);
         }
         self.function.objects.send_queues.insert(number, queue);
     }

@@ -32,11 +32,15 @@ pub(crate) fn adjust_for_role(capabilities: &mut Capabilities, profile: Profile,
         switch.set_ecpf_vport_exists(is_dpu).set_esw_functions_changed(is_dpu);
         if offloads {
             switch.set_vxlan_encap_decap(true).set_log_max_packet_reformat_context(20);
-            switch.set_max_encap_header_size(128);
+            switch.set_max_encap_header_size(128).set_log_max_fdb_encap_uplink(1);
         }
         let elements = 1 << SchedulerType::ARBITER.0 | 1 << SchedulerType::VPORT.0;
         let scheduling = &mut capabilities.scheduling;
         scheduling.set_esw_scheduling(true).set_esw_rate_limit(true);
+        if offloads {
+            scheduling.set_packet_pacing(true).set_packet_pacing_rate_table_size(128);
+            scheduling.set_packet_pacing_min_rate(1).set_packet_pacing_max_rate(100 << 20);
+        }
         scheduling.set_esw_element_type(elements).set_esw_tsar_type(1);
         for general in capabilities.general_pages() {
             general.set_nic_vport_change_event(true).set_qos(true);

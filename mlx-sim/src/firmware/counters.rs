@@ -70,6 +70,17 @@ impl Vport {
         count(counter, frame.len());
     }
 
+    pub(crate) fn bytes_sent(&self) -> u64 {
+        let counters = &self.counters;
+        [
+            counters.transmitted_eth_unicast(),
+            counters.transmitted_eth_multicast(),
+            counters.transmitted_eth_broadcast(),
+        ]
+        .iter()
+        .fold(0, |sum, counter| sum.wrapping_add(counter.octets()))
+    }
+
     pub(crate) fn count_received(&mut self, frame: &[u8]) {
         let counter = match Cast::of(frame) {
             Cast::Unicast => self.counters.received_eth_unicast_mut(),

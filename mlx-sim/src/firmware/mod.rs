@@ -247,6 +247,7 @@ impl Model {
                 DEALLOC_PACKET_REFORMAT_CONTEXT => free_reformat,
                 ALLOC_MODIFY_HEADER_CONTEXT => allocate_rewrite,
                 DEALLOC_MODIFY_HEADER_CONTEXT => free_rewrite,
+                SET_PP_RATE_LIMIT => set_rate_limit,
                 ALLOC_Q_COUNTER => allocate_queue_counters,
                 QUERY_Q_COUNTER => query_queue_counters,
                 DEALLOC_Q_COUNTER => free_queue_counters,

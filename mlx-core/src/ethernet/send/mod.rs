@@ -11,6 +11,7 @@ mod offloads;
 mod packing;
 mod plan;
 mod planner;
+pub(super) mod rate;
 mod recover;
 mod ring;
 mod tunnel;
@@ -80,7 +81,7 @@ impl<H: Hal> SendQueue<H> {
     /// It first takes back the buffers of earlier frames, as [`reclaim`](Self::reclaim) does.
     #[inline]
     pub fn send(&mut self, burst: &mut Burst) -> Result<usize, QueueError> {
-        let (hal, Sender { ring, completions, batches, loans, function, counters, failure }) =
+        let (hal, Sender { ring, completions, batches, loans, function, counters, failure, .. }) =
             (&*self.hal, &mut *self.state);
         let mut exchange = loans.with(burst)?;
         reclaim(hal, function, failure, ring, completions, batches, &mut exchange)?;
@@ -182,6 +183,7 @@ struct Sender {
     function: Shared<Function>,
     counters: SendCounters,
     failure: Option<QueueError>,
+    pace: rate::Pace,
 }
 
 impl Sender {
@@ -211,6 +213,7 @@ impl Sender {
             function: control.function.clone(),
             counters: SendCounters::default(),
             failure: None,
+            pace: None,
         })
     }
 }

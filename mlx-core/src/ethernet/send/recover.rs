@@ -36,6 +36,10 @@ impl Restart for Sender {
         (&mut self.completions, &mut self.function, &mut self.failure)
     }
 
+    fn rate(&self) -> Option<u16> {
+        self.pace.as_ref().map(|pace| pace.1)
+    }
+
     unsafe fn renumber(&mut self, number: u32, control: &Control) {
         (self.ring.number, self.ring.key) = (number, control.common.memory_key);
         // SAFETY: a queue that the card has not started is in its reset state.

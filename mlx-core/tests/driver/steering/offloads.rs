@@ -1,10 +1,10 @@
-//! Hairpins, and hashing inside tunnels.
+//! Hairpins, hashing inside tunnels, and the rates of send queues.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use mlx_core::MacAddress;
-use mlx_core::ethernet::{Filter, Outlet, Rewrite, RssConfig, Rule};
+use mlx_core::ethernet::{Filter, Outlet, Rewrite, RssConfig, Rule, SendConfig};
 use mlx_sim::Profile;
 
 use super::{Flow, Sorter, TCP, UDP};
@@ -71,4 +71,44 @@ fn a_tunnelled_flow_is_hashed_as_it_would_be_outside() {
     assert_eq!(check(&mut sorter), after);
     drop(group);
     sorter.finish(device);
+}
+
+#[test]
+fn a_send_queue_keeps_to_its_rate_through_a_reset_and_holds_no_other_up() {
+    let (mut sorter, mut device) = Sorter::new(Profile::Cx5);
+    let config = SendConfig::new().depth(64).multi_packet(false);
+    let [mut slow, mut free] =
+        [(); 2].map(|()| device.create_send_queue(&sorter.pool, config).on(&sorter.card).unwrap());
+    assert_eq!(
+        device.create_rate_limit(0).on(&sorter.card).unwrap_err().to_string(),
+        "a rate in kbit/s must be from 1 to 104857600, not 0"
+    );
+    // A frame of 1,000 bytes takes 10 ms.
+    let limit = device.create_rate_limit(800).on(&sorter.card).unwrap();
+    device.limit_send_rate(&mut slow, Some(&limit)).on(&sorter.card).unwrap();
+    drop(limit);
+    let sent_in =
+        |sorter: &mut Sorter, queue: &mut mlx_core::ethernet::SendQueue<_>, milliseconds: [u64; 2]| {
+            (0..8).for_each(|_| sorter.burst.push(&[4; 1000]).unwrap());
+            assert_eq!(queue.send(&mut sorter.burst), Ok(8));
+            milliseconds.map(|time| {
+                sorter.card.advance(Duration::from_millis(time));
+                sorter.wire.take().len()
+            })
+        };
+    for _ in 0..2 {
+        assert_eq!(sent_in(&mut sorter, &mut slow, [25, 100]), [3, 5]);
+        assert_eq!(sent_in(&mut sorter, &mut free, [1, 1]), [8, 0]);
+        sorter.recover(&mut device);
+        [&mut slow, &mut free]
+            .into_iter()
+            .for_each(|queue| queue.recover(&mut device).on(&sorter.card).unwrap());
+    }
+    device.limit_send_rate(&mut slow, None).on(&sorter.card).unwrap();
+    assert_eq!(sent_in(&mut sorter, &mut slow, [1, 1]), [8, 0]);
+    drop((slow, free));
+    sorter.finish(device);
+
+    let (sorter, mut device) = Sorter::new(Profile::Cx4LxRecorded);
+    assert!(sorter.refusal(device.create_rate_limit(800)).ends_with("(packet_pacing)"));
 }
