@@ -87,3 +87,9 @@ fn key_value_serves_200_clients_despite_loss_and_finds_those_that_vanish() {
 fn key_value_serves_10_000() {
     key_value_serves(10_000);
 }
+
+#[test]
+fn the_virtual_switch_sees_only_a_flows_first_packet() {
+    let (status, output) = run(env!("CARGO_BIN_EXE_virtual-switch"), &["--timeout", "1"]);
+    assert!(status == Some(0) && output.contains(":9: 1 in software, 99 in the card"), "{output}");
+}

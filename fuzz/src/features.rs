@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use mlx_core::dma::{Checksums, Offloads, PoolConfig};
-use mlx_core::eswitch::{SwitchConfig, VportConfig};
+use mlx_core::eswitch::{SwitchConfig, VportConfig, Vxlan};
 use mlx_core::ethernet::{Filter, Outlet, ReceiveConfig, Rewrite, RssConfig, Rule, SendConfig};
 use mlx_core::hal::Hal;
 use mlx_core::{CompletionConfig, Device, Error, EventQueueConfig, MacAddress, Moderation, Operation, Vport};
@@ -94,6 +94,11 @@ fn use_switch<H: Hal>(card: &Card, device: &mut Device<H>, errors: &mut Errors) 
         errors.note(device.follow_switch().wait(delay));
         let last = device.vports().last();
         errors.note(last.map(|it| device.switch_counters(it.vport).wait(delay)).transpose());
+        let end = (MacAddress([2; 6]), Ipv4Addr::LOCALHOST);
+        if let Some(tunnel) = errors.note(device.create_tunnel(Vxlan::new(1, end, end)).wait(delay)) {
+            let rule = Rule::new().source_vport(Vport::UPLINK).push_vlan(7, 0).counted(true);
+            let _rule = errors.note(device.add_rule(Outlet::from(&tunnel).mirror(Vport::HOST), rule).wait(delay));
+        }
     }
 }
 

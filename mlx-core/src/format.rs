@@ -64,6 +64,8 @@ summaries! {
     [] SendConfig<'_>: "{}", Debug2Format(it);
     [] Target: "{}", Debug2Format(it);
     [] Teardown: "{}", Debug2Format(it);
+    [] crate::eswitch::Tunnel: "{}", Debug2Format(it);
+    [] crate::eswitch::Vxlan: "{}", Debug2Format(it);
 }
 
 #[cfg(feature = "embassy")]

@@ -41,6 +41,7 @@ const RUNS: &[(&str, Step)] = &[
     ("infiniband", guest::checks::infiniband),
     ("eswitch", guest::checks::eswitch),
     ("packing", guest::checks::packing),
+    ("rules", guest::checks::rules),
     ("obstacles", guest::checks::obstacles),
     ("layouts", |context| evidence_test(context, "layouts", "")),
     ("recorded", |context| evidence_test(context, "recorded", "")),
@@ -68,6 +69,7 @@ const ONLY_IN_FULL: &[&str] = &[
     "infiniband",
     "eswitch",
     "packing",
+    "rules",
     "rdma-stress",
 ];
 

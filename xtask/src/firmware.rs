@@ -60,6 +60,10 @@ const RDMA_LOG: &[&str] = &[
     "all memory is free",
 ];
 
+/// What the `virtual-switch` image must log, after `peer::tunnel_end`.
+const SWITCH_LOG: &[&str] =
+    &["the switch is ready", "10.0.0.3:9: 1 in software, 20 in the card", "all memory is free"];
+
 /// What the `manager` image must log, on a switch with three more cards.
 const MANAGER_LOG: &[&str] =
     &["master", "subnet up: 4 hosts, 1 switch", "the administrator knows this port", "all memory is free"];
@@ -84,8 +88,12 @@ pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
 fn run_images(shell: &Shell, architectures: &[Architecture]) -> Result<()> {
     let rig = Rig::new(shell)?;
     for &architecture in architectures {
-        let images =
-            build(shell, architecture, "build", &["--features=log", "--bin=echo", "--bin=conformance"])?;
+        let images = build(
+            shell,
+            architecture,
+            "build",
+            &["--features=log", "--bin=echo", "--bin=conformance", "--bin=virtual-switch"],
+        )?;
         build(shell, architecture, "build", &["--features=infiniband", "--bin=rdma", "--bin=manager"])?;
         let run = |image: &str, profile: Option<&str>, peer: peer::Script, expected: &[&str]| {
             let card = profile.map_or("no card".into(), |profile| format!("a modelled {profile}"));
@@ -106,6 +114,7 @@ fn run_images(shell: &Shell, architectures: &[Architecture]) -> Result<()> {
             let log: Vec<_> = ECHO_LOG.iter().copied().filter(|&line| by_pin || line != BY_PIN).collect();
             run("echo", Some(profile), peer::ping_and_echo, &log)?;
         }
+        run("virtual-switch", Some("bluefield-dpu"), peer::tunnel_end, SWITCH_LOG)?;
         run("rdma", Some(RECORDED), peer::silent, RDMA_LOG)?;
         run("manager", Some(INFINIBAND), peer::silent, MANAGER_LOG)?;
     }

@@ -3,19 +3,25 @@
 use mlx_regs::actions::SwitchTableCapabilities;
 use mlx_regs::capability::{CapabilityPage, FlowTableCapabilities, QueryCapabilities};
 use mlx_regs::eswitch::{SchedulerType, SchedulingCapabilities, SwitchCapabilities};
+use mlx_regs::steering::FlowTableType;
 
 use super::forwarding::LAST_LEVEL;
 use super::{Switch, VportConfig};
 use crate::Error;
 use crate::device::Control;
+use crate::ethernet::steering::rules::Chains;
 
 #[derive(Clone, Copy)]
 pub(super) struct Capabilities {
     pub(super) fdb: FlowTableCapabilities,
     /// An entry of the FDB can say that it is only for the wire's frames, or only for the functions'.
     pub(super) flow_source: bool,
-    #[expect(dead_code, reason = "it is for the FDB's rules")]
-    pub(super) uplink_hairpin: bool,
+    /// What the card lacks, if rules must do without tunnels.
+    pub(super) tunnels_lack: Option<&'static str>,
+    /// Whether the FDB's tables are made to encapsulate and decapsulate.
+    pub(super) has_tunnels: bool,
+    /// An entry can encapsulate one of several copies.
+    pub(super) mirrors_tunnels: bool,
     /// One e-switch spans both ports, so a vport is named with its manager's id.
     pub(super) is_merged: bool,
     /// For the ingress and the egress ACL.
@@ -40,6 +46,11 @@ impl Capabilities {
         let switch: SwitchCapabilities = control.capabilities(CapabilityPage::ESWITCH.current()).await?;
         this.has_vlans = switch.vport_cvlan_strip() && switch.vport_cvlan_insert_if_not_exist();
         (this.is_merged, this.sets_guids) = (switch.merged_eswitch(), switch.nic_vport_node_guid_modify());
+        this.mirrors_tunnels = switch.log_max_fdb_encap_uplink() != 0;
+        if this.has_tunnels && !Chains::claim_tunnels(control, FlowTableType::FDB)? {
+            this.has_tunnels = false;
+            this.tunnels_lack = Some("tunnels in the e-switch while its own tables decapsulate (decap)");
+        }
         if control.info.general.qos() {
             let page: SchedulingCapabilities = control.capabilities(CapabilityPage::QOS.current()).await?;
             let elements = 1 << SchedulerType::ARBITER.0 | 1 << SchedulerType::VPORT.0;
@@ -69,7 +80,10 @@ impl Capabilities {
         Ok(Self {
             fdb,
             flow_source: page.flow_source(),
-            uplink_hairpin: page.fdb_uplink_hairpin(),
+            tunnels_lack: (!page.multi_fdb_encap())
+                .then_some("tunnels in several tables of the e-switch (multi_fdb_encap)"),
+            has_tunnels: fdb.reformat() && fdb.decap(),
+            mirrors_tunnels: false,
             is_merged: false,
             has_acl: acls.map(FlowTableCapabilities::ft_support),
             acl_counts: acls.map(FlowTableCapabilities::flow_counter),

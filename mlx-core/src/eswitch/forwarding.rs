@@ -13,7 +13,7 @@ use crate::ethernet::steering::admission::l2_table_size;
 use crate::{Error, MacAddress, Vport};
 
 /// Those between the entrance's and this are for rules.
-const FALLBACK_LEVEL: u8 = 64;
+const FALLBACK_LEVEL: u8 = crate::flow::general::SwitchTables::FALLBACK_LEVEL;
 pub(super) const LAST_LEVEL: u8 = FALLBACK_LEVEL + 1;
 
 const STATION_ADDRESS: Field = field::<SetL2Entry>("mac_address");
@@ -28,9 +28,7 @@ static STATION: Kind = Kind::new(
 pub(super) struct Fdb {
     _lease: Lease<()>,
     /// The root, which misses to `fallback`.
-    #[expect(dead_code, reason = "it is for the FDB's rules")]
     pub(super) entrance: Id,
-    #[expect(dead_code, reason = "it is for the FDB's rules")]
     pub(super) fallback: Id,
     /// The entrance's one group.
     pub(super) queues: Id,
@@ -75,7 +73,7 @@ fn context(capabilities: &Capabilities, level: u8, entries: usize) -> Result<Flo
     let (log_size, fdb) = (entries.next_power_of_two().trailing_zeros() as u8, &capabilities.fdb);
     Error::require(log_size <= fdb.log_max_ft_size(), "an FDB table that large (log_max_ft_size)")?;
     // Linux says that later tables can have tunnels while VFs run only if the first has.
-    let tunnels = fdb.reformat() && fdb.decap();
+    let tunnels = capabilities.has_tunnels;
     Ok(*{ FlowTableContext::ZERO }
         .set_level(level)
         .set_log_size(log_size)

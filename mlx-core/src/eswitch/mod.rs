@@ -35,6 +35,7 @@ mod config;
 mod forwarding;
 mod functions;
 mod representors;
+mod rules;
 mod table;
 mod vports;
 
@@ -47,6 +48,7 @@ use self::capabilities::Capabilities;
 pub use self::config::{LinkState, SwitchConfig, VportConfig};
 use self::forwarding::Fdb;
 use self::functions::Functions;
+pub use self::rules::{Tunnel, Vxlan};
 use self::vports::Member;
 pub use self::vports::{SwitchCounters, VportInfo};
 use crate::device::{Books, Control, Upkeep};

@@ -6,6 +6,7 @@ mod card_differences;
 mod eswitch;
 mod failures;
 mod fast_paths;
+mod fdb;
 mod feature_table;
 mod firmware_choices;
 mod interrupts;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use mlx_regs::actions::SetField;
 use mlx_regs::capability::{CapabilityPage, GeneralCapabilities};
 use mlx_regs::command::CommandHeader;
 use mlx_regs::completion::ModifyCompletionQueue;
@@ -120,6 +121,9 @@ fn command_parts(opcode: Opcode, input: &[u8]) -> Vec<Part> {
             let id = at::<AccessRegister>(input, 0).register_id();
             let register = mlx_regs::registers().find(|register| register.id == id);
             vec![fixed, register.map_or(list, |register| Part::Layout(layout.size, register.layout))]
+        }
+        Opcode::ALLOC_MODIFY_HEADER_CONTEXT => {
+            (layout.size..input.len()).step_by(SetField::SIZE).map(part::<SetField>).chain([fixed]).collect()
         }
         Opcode::CREATE_EQ => vec![fixed, list, Part::Bytes("event types", 0x58..0x60)],
         Opcode::SET_FLOW_TABLE_ENTRY => {

@@ -16,6 +16,7 @@ mod habits;
 mod kinds;
 mod list;
 mod order;
+mod rules;
 mod tour;
 mod verbs;
 mod verbs_order;
@@ -33,6 +34,7 @@ use self::order::Driver;
 
 const LIST: &str = include_str!("differences.txt");
 const SWITCH_LIST: &str = include_str!("eswitch-differences.txt");
+const RULES_LIST: &str = include_str!("rules-differences.txt");
 const VERBS_LIST: &str = include_str!("verbs-differences.txt");
 
 /// The model's log of this driver.
@@ -97,6 +99,17 @@ fn every_difference_in_order_would_show_since_linux_keeps_the_rules() {
     assert_eq!(complaints, [""; 0]);
 }
 
+#[test]
+#[ignore = "it needs the logs that `cargo xtask ci --full rules` makes"]
+fn rules_differ_from_linux_only_as_listed() {
+    let found = logs("MLX_RULES_LOGS", "rules-logs").into_iter().map(|(profile, path)| {
+        let logs = [rules::our_log(profile.parse().unwrap()), fs::read_to_string(path).unwrap()];
+        let [ours, linux] = logs.map(|log| Habits::of(&rules::of_rules(&log)));
+        (profile, compare(profile, &ours, &linux))
+    });
+    judge(RULES_LIST, &found.collect());
+}
+
 /// Both drivers played the same examples in both roles, so each is its own tour.
 #[test]
 #[ignore = "it needs the logs that `cargo xtask ci --full rdma-peers` makes"]
@@ -149,6 +162,8 @@ fn the_tour_keeps_the_rules_of_order_on_every_profile_and_the_list_is_sound() {
     List::parse(LIST);
     assert_eq!(list::without_source(LIST), [""; 0]);
     List::parse(VERBS_LIST);
+    List::parse(RULES_LIST);
+    assert_eq!(list::without_source(RULES_LIST), [""; 0]);
     for &profile in Profile::ETHERNET {
         assert_eq!(order::complaints(Driver::Ours, profile, &order::steps(&our_log(profile))), [""; 0]);
     }

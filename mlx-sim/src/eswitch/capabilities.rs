@@ -29,6 +29,7 @@ pub(crate) fn adjust_for_role(capabilities: &mut Capabilities, profile: Profile,
         let switch = &mut capabilities.switch;
         switch.set_vport_cvlan_strip(true).set_vport_cvlan_insert_if_not_exist(true);
         switch.set_nic_vport_node_guid_modify(true).set_esw_uplink_ingress_acl(offloads);
+        switch.set_merged_eswitch(profile == Profile::Cx6Dx);
         switch.set_ecpf_vport_exists(is_dpu).set_esw_functions_changed(is_dpu);
         if offloads {
             switch.set_vxlan_encap_decap(true).set_log_max_packet_reformat_context(20);

@@ -94,7 +94,8 @@ impl Model {
             return refuse(Status::BAD_PARAMETER, "the value has bits outside the group's mask");
         };
         let (extended, any_level) = (context.extended_destination(), input.ignore_flow_level());
-        let offered = (limits.reformat() || !extended) && (limits.ignore_flow_level() || !any_level);
+        let offered = (self.function.capabilities.switch.log_max_fdb_encap_uplink() != 0 || !extended)
+            && (limits.ignore_flow_level() || !any_level);
         ensure(offered && context.flow_source() <= 2, "the function lacks this kind of entry")?;
 
         let (forwards, counts) =

@@ -11,7 +11,7 @@ use smoltcp::iface::{Config, Interface, SocketSet, SocketStorage};
 use smoltcp::phy::{self, ChecksumCapabilities, DeviceCapabilities};
 use smoltcp::socket::{icmp, tcp};
 use smoltcp::time::Instant;
-use smoltcp::wire::{EthernetAddress, Icmpv4Packet, Icmpv4Repr, IpCidr, Ipv4Address};
+use smoltcp::wire::{EthernetAddress, Icmpv4Packet, Icmpv4Repr, IpCidr, Ipv4Address, Ipv4Packet};
 
 const OWN_ADDRESS: [u8; 6] = [2, 0, 0, 0, 0, 1];
 /// From the smallest frame to the largest. In all there are more than the firmware's rings hold.
@@ -81,6 +81,44 @@ pub(super) fn reflection(mut cable: Cable<'_>) -> Result<String> {
             return Ok(format!("a frame of {} bytes came back", frame.len()));
         }
     }
+}
+
+/// The far end of the virtual switch's tunnel. It sends one flow: a first packet, and twenty once that has been served.
+pub(super) fn tunnel_end(mut cable: Cable<'_>) -> Result<String> {
+    const ARP: [u8; 9] = [8, 6, 0, 1, 8, 0, 6, 4, 0];
+    const ENDS: [[u8; 4]; 2] = [[203, 0, 113, 2], [203, 0, 113, 1]];
+    /// Waits for an ARP packet with that operation, and gives its sender.
+    fn await_arp(cable: &mut Cable<'_>, operation: u8) -> Result<Vec<u8>> {
+        loop {
+            cable.listen().context("no ARP packet came")?;
+            if let Some(frame) =
+                cable.arrived.take().filter(|frame| frame[12..21] == ARP && frame[21] == operation)
+            {
+                return Ok(frame[6..12].to_vec());
+            }
+        }
+    }
+    let switch = await_arp(&mut cable, 1)?;
+    let udp = |ends: [[u8; 4]; 2], port: u16, payload: &[u8]| {
+        let [ip, udp] = [28, 8].map(|headers| (headers + payload.len() as u16).to_be_bytes());
+        let network = [&[8, 0, 0x45, 0][..], &ip, &[0, 0, 0, 0, 64, 17, 0, 0], ends.as_flattened()].concat();
+        let mut frame =
+            [&switch[..], &OWN_ADDRESS, &network, &[0xc0, 0], &port.to_be_bytes(), &udp, &[0, 0], payload]
+                .concat();
+        Ipv4Packet::new_unchecked(&mut frame[14..]).fill_checksum();
+        frame
+    };
+    let inner = udp([[10, 0, 0, 2], [10, 0, 0, 3]], 9, &pattern(0, 100));
+    let packet = udp(ENDS, 4789, &[&[8, 0, 0, 0, 0, 0, 42, 0], &inner[..]].concat());
+    let question =
+        [&switch[..], &OWN_ADDRESS, &ARP, &[1], &OWN_ADDRESS, &ENDS[0], &[0; 6], &ENDS[1]].concat();
+    // The switch answers in order, and the cable holds few frames.
+    for count in [1, 5, 5, 5, 5] {
+        (0..count).for_each(|_| cable.send(&packet));
+        cable.send(&question);
+        await_arp(&mut cable, 2)?;
+    }
+    Ok("a flow went into the tunnel".into())
 }
 
 /// Pings each of the firmware's two stages at its own address, and then uses its TCP echo.

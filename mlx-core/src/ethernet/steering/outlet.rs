@@ -30,7 +30,6 @@ pub(super) type Legs = [Option<Leg>; 2];
 
 /// Where one copy goes.
 #[derive(Clone)]
-#[expect(dead_code, reason = "nothing leads to the FDB yet")]
 pub(crate) enum Leg {
     Object(Use, DestinationType, Id),
     Vport(Vport),
@@ -39,7 +38,6 @@ pub(crate) enum Leg {
 }
 
 impl Outlet {
-    #[expect(dead_code, reason = "nothing leads to the FDB yet")]
     pub(crate) const fn in_switch(leg: Option<Leg>, tables: FindTables) -> Self {
         Self { legs: [leg, None], switch: Some(tables), fault: None }
     }

@@ -8,6 +8,7 @@ mod management;
 pub(crate) mod panics;
 mod queues;
 mod rdma;
+mod rules;
 mod sweep;
 
 use std::future::poll_fn;

@@ -52,17 +52,19 @@ enum Subject {
     Infiniband,
     Management,
     Connections,
+    Rules,
     Switch,
 }
 
 impl Subject {
-    const ALL: [Self; 6] =
-        [Self::Switch, Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
+    const ALL: [Self; 7] =
+        [Self::Rules, Self::Switch, Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
 
     fn card(self, path: Path) -> Card {
         let options = options().late(path == Path::Stepped);
         match self {
             Self::Ethernet => Card::with_options(Profile::Cx4Lx, options),
+            Self::Rules => Card::with_options(Profile::Cx5, options),
             Self::Roce => Card::with_options(Profile::Cx4Lx, options.roce(true).write_combining(true)),
             Self::Connections => Card::with_options(Profile::Cx4Lx, options.roce(true)),
             Self::Infiniband => Card::with_options(Profile::Cx4Infiniband, options),
@@ -89,7 +91,7 @@ impl Subject {
     fn fewest_commands(self) -> usize {
         match self {
             Self::Ethernet => 300,
-            Self::Roce | Self::Infiniband | Self::Switch => 120,
+            Self::Roce | Self::Infiniband | Self::Switch | Self::Rules => 120,
             Self::Management | Self::Connections => 60,
         }
     }
@@ -147,6 +149,7 @@ async fn life_cycle(subject: Subject, card: &Card, kept: &mut Option<Pool>) -> [
             Subject::Management => return management::life_cycle(card, &mut device).await,
             Subject::Connections => return connections::over_roce(card, &mut device).await,
             Subject::Switch => return eswitch::life_cycle(card, &mut device).await,
+            Subject::Rules => return super::rules::life_cycle(&mut device).await,
             Subject::Ethernet => {}
         }
         let pool = kept.insert(device.create_pool(POOL)?);
