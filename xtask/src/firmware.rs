@@ -6,7 +6,7 @@ mod footprint;
 mod machine;
 mod peer;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 use xshell::{Shell, cmd};
@@ -75,37 +75,57 @@ pub(crate) struct Arguments {
     /// Counts the instructions that aarch64 takes to forward a packet, and runs nothing else.
     #[arg(long, conflicts_with = "architecture")]
     cost: bool,
+    /// Runs the virtual switch, and nothing else.
+    #[arg(long, conflicts_with = "cost")]
+    switch: bool,
 }
 
 pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     if arguments.cost {
         return cost::check(shell);
     }
+    if arguments.switch {
+        return run_switch(shell, &Rig::new(shell)?, arguments.architecture.unwrap_or(Architecture::Aarch64));
+    }
     run_images(shell, &arguments.architecture.map_or(Architecture::ALL.to_vec(), |chosen| vec![chosen]))
+}
+
+/// Runs an image that logs, and checks its log.
+fn run_image(
+    shell: &Shell,
+    rig: &Rig,
+    architecture: Architecture,
+    image: &Path,
+    profile: Option<&str>,
+    peer: peer::Script,
+    expected: &[&str],
+) -> Result<()> {
+    let card = profile.map_or("no card".into(), |profile| format!("a modelled {profile}"));
+    let name = format!("{} on {architecture} with {card}", image.file_name().unwrap_or_default().display());
+    eprintln!("Running {name}");
+    let run = rig.run(architecture, image, profile, peer)?;
+    let log = decode(shell, image, &run.serial)?;
+    eprintln!("{log}");
+    let seen = run.outcome.and_then(|seen| check_log(&log, expected).map(|()| seen));
+    println!("{name}: {}", seen.with_context(|| format!("{name} failed"))?);
+    Ok(())
+}
+
+fn run_switch(shell: &Shell, rig: &Rig, architecture: Architecture) -> Result<()> {
+    let image = build(shell, architecture, "build", &["--features=log", "--bin=virtual-switch"])?
+        .join("virtual-switch");
+    run_image(shell, rig, architecture, &image, Some("bluefield-dpu"), peer::tunnel_end, SWITCH_LOG)
 }
 
 /// Runs the images that log on each of `architectures`, and then the minimal one.
 fn run_images(shell: &Shell, architectures: &[Architecture]) -> Result<()> {
     let rig = Rig::new(shell)?;
     for &architecture in architectures {
-        let images = build(
-            shell,
-            architecture,
-            "build",
-            &["--features=log", "--bin=echo", "--bin=conformance", "--bin=virtual-switch"],
-        )?;
+        let images =
+            build(shell, architecture, "build", &["--features=log", "--bin=echo", "--bin=conformance"])?;
         build(shell, architecture, "build", &["--features=infiniband", "--bin=rdma", "--bin=manager"])?;
-        let run = |image: &str, profile: Option<&str>, peer: peer::Script, expected: &[&str]| {
-            let card = profile.map_or("no card".into(), |profile| format!("a modelled {profile}"));
-            let name = format!("{image} on {architecture} with {card}");
-            eprintln!("Running {name}");
-            let image = images.join(image);
-            let run = rig.run(architecture, &image, profile, peer)?;
-            let log = decode(shell, &image, &run.serial)?;
-            eprintln!("{log}");
-            let seen = run.outcome.and_then(|seen| check_log(&log, expected).map(|()| seen));
-            println!("{name}: {}", seen.with_context(|| format!("{name} failed"))?);
-            anyhow::Ok(())
+        let run = |image: &str, profile, peer, expected: &[&str]| {
+            run_image(shell, &rig, architecture, &images.join(image), profile, peer, expected)
         };
         run("conformance", Some("cx4lx"), peer::silent, &["the HAL conforms"])?;
         run("echo", None, peer::silent, &["there is nothing to drive: NoCard"])?;
@@ -114,7 +134,7 @@ fn run_images(shell: &Shell, architectures: &[Architecture]) -> Result<()> {
             let log: Vec<_> = ECHO_LOG.iter().copied().filter(|&line| by_pin || line != BY_PIN).collect();
             run("echo", Some(profile), peer::ping_and_echo, &log)?;
         }
-        run("virtual-switch", Some("bluefield-dpu"), peer::tunnel_end, SWITCH_LOG)?;
+        run_switch(shell, &rig, architecture)?;
         run("rdma", Some(RECORDED), peer::silent, RDMA_LOG)?;
         run("manager", Some(INFINIBAND), peer::silent, MANAGER_LOG)?;
     }
@@ -186,7 +206,7 @@ fn build(shell: &Shell, architecture: Architecture, subcommand: &str, options: &
     Ok(output().join(architecture.triple()).join("release"))
 }
 
-fn decode(shell: &Shell, image: &std::path::Path, serial: &std::path::Path) -> Result<String> {
+fn decode(shell: &Shell, image: &Path, serial: &Path) -> Result<String> {
     let output = output();
     let _entered = shell.push_dir(CRATE);
     cmd!(
