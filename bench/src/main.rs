@@ -8,6 +8,7 @@ mod ledger;
 mod measure;
 mod responder;
 mod rules;
+mod server;
 mod verbs;
 mod workload;
 
@@ -24,11 +25,12 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     if arguments.is_empty() {
         WORKLOADS.iter().for_each(|workload| println!("{}", workload.name));
-        verbs::WORKLOADS.iter().for_each(|(name, ..)| println!("{name}"));
+        verbs::WORKLOADS.iter().for_each(|workload| println!("{}", workload.name));
+        server::WORKLOADS.iter().for_each(|(name, _)| println!("{name}"));
         return ExitCode::SUCCESS;
     }
-    if arguments == ["ledger"] {
-        return ledger::run()
+    if arguments == ["ledger"] || arguments == ["connections"] {
+        return if arguments == ["ledger"] { ledger::run() } else { server::connections() }
             .inspect_err(|error| eprintln!("{error}"))
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
@@ -39,8 +41,15 @@ fn main() -> ExitCode {
             .inspect_err(|error| eprintln!("{error}"))
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    if let Some((_, step, list)) = verbs::WORKLOADS.into_iter().find(|(name, ..)| arguments == [*name]) {
-        let mut verbs = verbs::Verbs::new(step, list);
+    if let Some((_, connections)) = server::WORKLOADS.into_iter().find(|(name, _)| arguments == [*name]) {
+        let mut server = server::Server::new(connections);
+        let figure = measure::run(&mut server);
+        server.finish();
+        println!("{figure:.2}");
+        return ExitCode::SUCCESS;
+    }
+    if let Some(workload) = verbs::WORKLOADS.into_iter().find(|workload| arguments == [workload.name]) {
+        let mut verbs = verbs::Verbs::new(workload);
         let figure = measure::run(&mut verbs);
         verbs.finish();
         println!("{figure:.2}");
@@ -48,7 +57,7 @@ fn main() -> ExitCode {
     }
     let Some(workload) = WORKLOADS.iter().find(|workload| arguments == [workload.name]) else {
         eprintln!(
-            "usage: mlx-bench [WORKLOAD | ledger | rules COUNT]; with no argument it lists the workloads"
+            "usage: mlx-bench [WORKLOAD | ledger | connections | rules COUNT]; with no argument it lists the workloads"
         );
         return ExitCode::from(2);
     };

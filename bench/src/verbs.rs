@@ -1,119 +1,290 @@
-//! The RDMA rows: 8-byte inline writes on a reliable connection, as in `peers/verbs.c`.
+//! The RDMA rows, on one reliable connection, as in `peers/verbs.c`.
 //!
-//! Both send queues have 256 places. The rest differs:
+//! Each request's operation, length, address and key are read from memory that the compiler knows nothing of, as
+//! rdma-core gets them. Both send queues have 256 places. The rest differs:
 //!
 //! | | ours | rdma-core's |
 //! |---|---|---|
 //! | Doorbell of a lone write | 8 bytes, since `mlx-hal-linux` has no write-combining page. | The 64-byte WQE, by BlueFlame. |
 //! | Fences | No instruction on x86-64. | Two `sfence` a doorbell. |
-//! | Calls | Inlined, so the operation, the length and here the key are constants. | Through function pointers. |
-//! | Checks on the card | Owner, kind and format; that the WQE is outstanding and signalled, and that no signalled one was passed over. | Owner, kind and format. |
+//! | Calls | Inlined. | Through function pointers. |
+//! | Checks on the card | Owner, kind and format; that the WQE is outstanding and signalled, that no signalled one was passed over, and that a message fits its receive. | Owner, kind and format. |
+//! | Buffers | Each moves into its request, and comes back by a CQE of its own. | Only the last send is signalled. |
 //! | CQ | 512 entries for each QP. | 256, with a look-up of the QP. |
 
+use std::hint::black_box;
+
 use mlx_core::rdma::{
-    AddressConfig, Batch, Completion, Outcome, QueuePair, QueuePairConfig, Reliable, RemoteRegion, Request,
+    AddressConfig, Buffer, Completion, Message, Outcome, QueuePair, QueuePairConfig, Reliable, RemoteRegion,
+    Request, Source,
 };
 use mlx_core::{Config, Device, Operation};
-use mlx_interposer::{Interposer, WorkRing};
+use mlx_interposer::{Bus, Interposer, WorkRing};
 use mlx_regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_regs::transport::RemoteSegment;
-use mlx_regs::work_request::{ControlSegment, SendOpcode};
+use mlx_regs::work_request::{ControlSegment, DataSegment, SendOpcode};
 use mlx_sim::{Card, Options, Profile};
 use zerocopy::IntoBytes;
 
+use crate::LENGTH;
 use crate::measure::Measured;
 
-/// The writes in a step.
-const BURST: usize = 32;
+/// The requests in a step.
+pub(crate) const BURST: usize = 32;
 const REMOTE: RemoteRegion = RemoteRegion { address: 0x1_0000, length: 8 * BURST as u64, key: 0x1234 };
-/// With its one receive, the queue pair has twice as many completion entries as the peer's.
 const DEPTH: usize = 256;
 
-/// Each name, with its step and the writes for each doorbell, the last of which is signalled.
-pub(crate) const WORKLOADS: [(&str, Step, usize); 2] =
-    [("verbs_1", step_verbs_1, 1), ("verbs_32", step_verbs_32, BURST)];
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    /// Inline, of 8 bytes.
+    Write,
+    /// These three have 64 bytes.
+    SendInline,
+    SendBuffer,
+    Receive,
+}
 
-type Step = fn(&mut Application);
+#[derive(Clone, Copy)]
+pub(crate) struct Workload {
+    pub(crate) name: &'static str,
+    step: fn(&mut Application),
+    work: Work,
+    /// The requests for each CQE.
+    list: usize,
+}
+
+pub(crate) const WORKLOADS: [Workload; 5] = [
+    Workload { name: "verbs_1", step: step_verbs_1, work: Work::Write, list: 1 },
+    Workload { name: "verbs_32", step: step_verbs_32, work: Work::Write, list: BURST },
+    Workload { name: "verbs_inline_64", step: step_verbs_32, work: Work::SendInline, list: BURST },
+    Workload { name: "verbs_buffer", step: step_verbs_buffer, work: Work::SendBuffer, list: 1 },
+    Workload { name: "verbs_receive", step: step_verbs_receive, work: Work::Receive, list: 1 },
+];
+
+/// One request, as a program finds it at run time.
+struct Order {
+    is_write: bool,
+    /// The first word is the request's id.
+    bytes: Box<[u8]>,
+    to: RemoteRegion,
+}
+
+impl Order {
+    #[inline(always)]
+    fn request<'a>(is_write: bool, data: impl Into<Source<'a>>, to: RemoteRegion) -> Request<'a, Reliable> {
+        if is_write { Request::write(data, to) } else { Request::send(data) }
+    }
+
+    #[inline(always)]
+    fn inline(&mut self, id: u64) -> Request<'_, Reliable> {
+        self.bytes[..8].copy_from_slice(id.as_bytes());
+        Self::request(self.is_write, &*self.bytes, self.to).id(id)
+    }
+}
 
 /// All that is measured, with its steps: a program on the driver's public, safe API.
 pub(crate) struct Application {
     pair: QueuePair<Interposer, Reliable>,
-    /// The writes so far, which is also the next one's id and payload.
+    orders: [Order; BURST],
+    /// Only until they are first posted.
+    buffers: Vec<Buffer>,
+    /// The requests so far, which is also the next one's id.
     posted: u64,
 }
 
 #[inline(always)]
-fn poll(pair: &mut QueuePair<Interposer, Reliable>, id: u64) {
-    assert!(
-        matches!(pair.poll(), Ok(Some(Completion { id: ended, outcome: Ok(Outcome::Done), .. })) if ended == id)
-    );
-}
-
-#[inline(always)]
-fn add_write(batch: &mut Batch<'_, Interposer, Reliable>, slot: u64, id: u64, signalled: bool) {
-    assert!(
-        batch
-            .post(Request::write(&id.to_ne_bytes(), REMOTE.at(8 * slot)).id(id).signalled(signalled))
-            .is_ok()
-    );
+fn poll(pair: &mut QueuePair<Interposer, Reliable>, id: u64) -> Option<Buffer> {
+    match pair.poll() {
+        Ok(Some(Completion { id: ended, outcome: Ok(Outcome::Done), buffer, .. })) if ended == id => buffer,
+        _ => panic!("request {id} has not completed"),
+    }
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn step_verbs_1(Application { pair, posted }: &mut Application) {
+fn step_verbs_1(Application { pair, orders, posted, .. }: &mut Application) {
     let first = *posted;
-    for slot in 0..BURST as u64 {
-        let id = first + slot;
+    for (id, order) in (first..).zip(orders) {
         if first != 0 {
             poll(pair, id - BURST as u64);
         }
-        assert!(pair.post(Request::write(&id.to_ne_bytes(), REMOTE.at(8 * slot)).id(id)).is_ok());
+        assert!(pair.post(order.inline(id)).is_ok());
     }
     *posted += BURST as u64;
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn step_verbs_32(Application { pair, posted }: &mut Application) {
+fn step_verbs_32(Application { pair, orders, posted, .. }: &mut Application) {
     let first = *posted;
     if first != 0 {
         poll(pair, first - 1);
     }
-    let mut batch = pair.batch().unwrap();
-    for slot in 0..BURST as u64 - 1 {
-        add_write(&mut batch, slot, first + slot, false);
+    *posted += BURST as u64;
+    let (mut batch, [silent @ .., last]) = (pair.batch().unwrap(), orders);
+    for (id, order) in (first..).zip(silent) {
+        assert!(batch.post(order.inline(id).signalled(false)).is_ok());
     }
-    add_write(&mut batch, BURST as u64 - 1, first + BURST as u64 - 1, true);
+    assert!(batch.post(last.inline(*posted - 1)).is_ok());
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn step_verbs_buffer(Application { pair, orders, buffers, posted }: &mut Application) {
+    let first = *posted;
+    if first != 0 {
+        buffers.extend((first - BURST as u64..first).map(|id| poll(pair, id).unwrap()));
+    }
+    *posted += BURST as u64;
+    let mut batch = pair.batch().unwrap();
+    for ((id, order), buffer) in (first..).zip(orders).zip(buffers.drain(..)) {
+        assert!(batch.post(Order::request(order.is_write, buffer, order.to).id(id)).is_ok());
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn step_verbs_receive(Application { pair, posted, .. }: &mut Application) {
+    for id in *posted..*posted + BURST as u64 {
+        let Ok(Some(Completion {
+            id: ended,
+            outcome: Ok(Outcome::Received(Message { length, .. })),
+            buffer: Some(buffer),
+            ..
+        })) = pair.poll()
+        else {
+            panic!("receive {id} has not completed");
+        };
+        assert!(ended == id && length as usize == LENGTH);
+        assert!(pair.receive(id + BURST as u64, buffer).is_ok());
+    }
     *posted += BURST as u64;
 }
 
 pub(crate) struct Verbs {
-    step: Step,
-    list: usize,
+    workload: Workload,
     application: Application,
     ring: WorkRing,
+    bus: Bus,
+    /// Where the buffers are, and their key.
+    buffers: (Vec<*const u8>, u32),
     done: u64,
+    position: u16,
     device: Device<Interposer>,
     card: Card,
 }
 
+/// Opens a card on the model, which takes no further part once the queue pairs are connected.
+pub(crate) fn open() -> (Card, Bus, Device<Interposer>) {
+    let card = Card::with_options(Profile::Cx4, Options::new().init_pages(1));
+    let (hal, bus) = Interposer::new(&card, |_| {});
+    let device = Device::open(hal, Config::new()).wait(&mut card.delay()).unwrap();
+    (card, bus, device)
+}
+
 impl Verbs {
-    /// Connects a queue pair on the model, which then takes no further part.
-    pub(crate) fn new(step: Step, list: usize) -> Self {
-        let card = Card::with_options(Profile::Cx4, Options::new().init_pages(1));
-        let ((hal, bus), delay) = (Interposer::new(&card, |_| {}), &mut card.delay());
-        let mut device = Device::open(hal, Config::new()).wait(delay).unwrap();
+    pub(crate) fn new(workload: Workload) -> Self {
+        let (card, bus, mut device) = open();
+        let (delay, work) = (&mut card.delay(), workload.work);
         let domain = device.create_domain().wait(delay).unwrap();
         let address = device.create_address(AddressConfig::Roce([192, 0, 2, 1].into())).wait(delay).unwrap();
-        let config = QueuePairConfig::reliable().send_depth(DEPTH).receive_depth(1);
+        let config = QueuePairConfig::reliable().send_depth(DEPTH).receive_depth(DEPTH);
         let idle = device.create_queue_pair(&domain, &address, config).wait(delay).unwrap();
         let peer = idle.endpoint();
-        let application = Application { pair: device.connect(idle, peer).wait(delay).unwrap(), posted: 0 };
-        Self { step, list, application, ring: bus.queue_pair().0, done: 0, device, card }
+        let mut pair = device.connect(idle, peer).wait(delay).unwrap();
+        let mut buffers: Vec<_> = device.create_buffers(BURST, LENGTH).unwrap().collect();
+        let places = buffers.iter().map(|buffer| buffer.as_ptr()).collect();
+        if work == Work::Receive {
+            (0..).zip(buffers.drain(..)).for_each(|(id, buffer)| pair.receive(id, buffer).unwrap());
+        }
+        let orders = black_box(std::array::from_fn(|slot| Order {
+            is_write: work == Work::Write,
+            bytes: (0..if work == Work::Write { 8 } else { LENGTH as u8 }).collect(),
+            to: REMOTE.at(8 * slot as u64),
+        }));
+        let ring = if work == Work::Receive { bus.queue_pair_receives() } else { bus.queue_pair().0 };
+        let application = Application { pair, orders, buffers, posted: 0 };
+        let buffers = (places, bus.memory_key());
+        let mut verbs =
+            Self { workload, application, ring, bus, buffers, done: 0, position: 0, device, card };
+        if work == Work::Receive {
+            verbs.deliver();
+        }
+        verbs
     }
 
     pub(crate) fn finish(self) {
         self.device.close().wait(&mut self.card.delay()).unwrap();
+    }
+
+    fn check_buffer(&self, slot: usize, data: DataSegment) {
+        assert_eq!((data.byte_count() as usize, data.lkey()), (LENGTH, self.buffers.1));
+        assert_eq!(self.bus.pointer(data.addr(), LENGTH).cast_const(), self.buffers.0[slot]);
+    }
+
+    fn complete(&mut self, entry: &mut CompletionEntry) {
+        let ring = &mut self.ring;
+        ring.completions.push(
+            entry.set_qpn(ring.number).set_wqe_counter(self.position).set_owner(ring.completions.owner()),
+        );
+    }
+
+    fn deliver(&mut self) {
+        assert_eq!(usize::from(self.ring.posted().wrapping_sub(self.position)), BURST);
+        for slot in 0..BURST {
+            self.check_buffer(slot, self.ring.segment(self.position, 0));
+            self.complete(
+                { CompletionEntry::ZERO }.set_opcode(CompletionOpcode::RECEIVED).set_byte_cnt(LENGTH as u32),
+            );
+            self.position = self.position.wrapping_add(1);
+        }
+    }
+
+    /// Checks the segments after the control segment, and returns the opcode and the size that they call for.
+    fn check_request(&self, slot: usize) -> (SendOpcode, u8) {
+        let check_inline = |first: usize, length: u8| {
+            let segments = first..first + (4 + usize::from(length)).div_ceil(16);
+            let bytes =
+                Vec::from_iter(segments.flat_map(|at| self.ring.segment::<[u8; 16]>(self.position, at)));
+            let expected = [0x80, 0, 0, length].into_iter().chain(self.done.to_ne_bytes()).chain(8..length);
+            assert!(bytes.into_iter().take(4 + usize::from(length)).eq(expected));
+        };
+        match self.workload.work {
+            Work::Write => {
+                let remote: RemoteSegment = self.ring.segment(self.position, 1);
+                assert_eq!((remote.raddr(), remote.rkey()), (REMOTE.address + 8 * slot as u64, REMOTE.key));
+                check_inline(2, 8);
+                (SendOpcode::RDMA_WRITE, 3)
+            }
+            Work::SendInline => {
+                check_inline(1, LENGTH as u8);
+                (SendOpcode::SEND, 6)
+            }
+            _ => {
+                self.check_buffer(slot, self.ring.segment(self.position, 1));
+                (SendOpcode::SEND, 2)
+            }
+        }
+    }
+
+    fn transmit(&mut self) {
+        let mut control = ControlSegment::ZERO;
+        for slot in 0..BURST {
+            let ((opcode, segments), signalled) =
+                (self.check_request(slot), (slot + 1) % self.workload.list == 0);
+            control.set_opcode(opcode).set_index(self.position).set_queue_number(self.ring.number);
+            control.set_segments(segments).set_signalled(signalled);
+            assert_eq!(self.ring.segment::<ControlSegment>(self.position, 0), control);
+            if signalled {
+                self.complete(
+                    { CompletionEntry::ZERO }.set_opcode(CompletionOpcode::SENT).set_send_opcode(opcode),
+                );
+            }
+            (self.position, self.done) =
+                (self.position.wrapping_add(segments.div_ceil(4).into()), self.done + 1);
+        }
+        assert_eq!(self.ring.posted(), self.position);
+        assert_eq!(self.ring.take_doorbell(), control.as_bytes()[..8]);
     }
 }
 
@@ -124,37 +295,14 @@ impl Measured for Verbs {
         BURST
     }
 
-    fn step(&mut self) -> (Step, &mut Application) {
-        (self.step, &mut self.application)
+    fn step(&mut self) -> (fn(&mut Application), &mut Application) {
+        (self.workload.step, &mut self.application)
     }
 
-    /// Checks each request and the doorbell, and completes those that ask for it.
+    /// Checks each request or receive and the doorbell, and completes those that ask for it.
     fn respond(&mut self) {
-        let (ring, mut control) = (&mut self.ring, ControlSegment::ZERO);
-        assert_eq!(usize::from(ring.posted().wrapping_sub(self.done as u16)), BURST);
-        assert_eq!(ring.completions.unread(), 0);
-        for slot in 0..BURST {
-            let (position, signalled) = (self.done as u16, (slot + 1) % self.list == 0);
-            control.set_opcode(SendOpcode::RDMA_WRITE).set_index(position).set_queue_number(ring.number);
-            assert_eq!(
-                ring.segment::<ControlSegment>(position, 0),
-                *control.set_segments(3).set_signalled(signalled)
-            );
-            let remote: RemoteSegment = ring.segment(position, 1);
-            assert_eq!((remote.raddr(), remote.rkey()), (REMOTE.address + 8 * slot as u64, REMOTE.key));
-            let inline: [u8; 16] = ring.segment(position, 2);
-            assert_eq!((&inline[..4], &inline[4..12]), (&[0x80, 0, 0, 8][..], self.done.as_bytes()));
-            if signalled {
-                let mut entry = CompletionEntry::ZERO;
-                entry
-                    .set_opcode(CompletionOpcode::SENT)
-                    .set_send_opcode(SendOpcode::RDMA_WRITE)
-                    .set_qpn(ring.number);
-                ring.completions.push(entry.set_wqe_counter(position).set_owner(ring.completions.owner()));
-            }
-            self.done += 1;
-        }
-        assert_eq!(ring.take_doorbell(), control.as_bytes()[..8]);
+        assert_eq!(self.ring.completions.unread(), 0);
+        if self.workload.work == Work::Receive { self.deliver() } else { self.transmit() }
     }
 }
 
@@ -164,10 +312,10 @@ mod tests {
 
     #[test]
     fn each_workload_satisfies_the_responder_which_notices_a_missing_step() {
-        for (_, step, list) in WORKLOADS {
-            let mut verbs = Verbs::new(step, list);
+        for workload in WORKLOADS {
+            let mut verbs = Verbs::new(workload);
             for _ in 0..5 * DEPTH / BURST {
-                step(&mut verbs.application);
+                (workload.step)(&mut verbs.application);
                 verbs.respond();
             }
             assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| verbs.respond())).is_err());

@@ -3,7 +3,8 @@
 use mlx_regs::completion::{CompletionEntry, CreateCompletionQueue};
 use mlx_regs::doorbell::{INDEX_MASK, offset, record};
 use mlx_regs::event::{CreateEventQueue, EventEntry};
-use mlx_regs::queue_pair::CreateQueuePair;
+use mlx_regs::queue_pair::{CreateQueuePair, QueuePairContext};
+use mlx_regs::receive_pool::CreateReceivePool;
 use mlx_regs::resource::CreateMemoryKey;
 use mlx_regs::work_queue::{CreateReceiveQueue, CreateSendQueue, WorkQueueContext};
 use mlx_regs::work_request::{BLOCK_SIZE, SEGMENT_SIZE};
@@ -16,6 +17,7 @@ use crate::Bus;
 const PAGE: usize = 4096;
 
 /// A ring's memory.
+#[derive(Clone)]
 struct Pages {
     bus: Bus,
     addresses: Vec<Be64>,
@@ -44,6 +46,7 @@ impl Pages {
 }
 
 /// A ring that the card fills with entries of type `T`: completions or events.
+#[derive(Clone)]
 pub struct EntryRing<T> {
     pages: Pages,
     /// The address of the doorbell record, which only a completion queue has.
@@ -161,14 +164,47 @@ impl Bus {
     /// The send ring of the queue pair that was created last, and the completions of its shared receive queue.
     pub fn queue_pair(&self) -> (WorkRing, Option<EntryRing<CompletionEntry>>) {
         let (command, list, reply) = self.commands::<CreateQueuePair>().pop().expect("a queue pair");
-        let (pair, mut ring) = (command.qpc(), WorkQueueContext::ZERO);
-        ring.set_log_wq_sz(pair.log_sq_size()).set_log_wq_stride(BLOCK_SIZE.ilog2() as u8);
-        ring.set_dbr_addr(pair.dbr_addr()).set_uar_page(pair.uar_page());
-        // The send ring comes last, and this driver starts it on a page.
-        let list =
-            &list[list.len() - (BLOCK_SIZE << pair.log_sq_size()).div_ceil(PAGE) * size_of::<Be64>()..];
+        let pair = command.qpc();
         let shared = (pair.cqn_rcv() != pair.cqn_snd()).then(|| self.completion_ring(pair.cqn_rcv()));
-        (self.work_ring(reply.qpn(), pair.cqn_snd(), &ring, list, record::SEND_POSTED), shared)
+        (self.sends_of(reply.qpn(), pair, &list, self.completion_ring(pair.cqn_snd())), shared)
+    }
+
+    /// That queue pair's own receive ring.
+    pub fn queue_pair_receives(&self) -> WorkRing {
+        let (command, list, reply) = self.commands::<CreateQueuePair>().pop().expect("a queue pair");
+        let (pair, mut ring) = (command.qpc(), WorkQueueContext::ZERO);
+        ring.set_log_wq_sz(pair.log_rq_size()).set_dbr_addr(pair.dbr_addr());
+        ring.set_log_wq_stride(pair.log_rq_stride() + SEGMENT_SIZE.ilog2() as u8);
+        self.work_ring(reply.qpn(), pair.cqn_rcv(), &ring, &list, record::RECEIVE_POSTED)
+    }
+
+    /// The send ring of every queue pair, and the ring of the SRQ that was created last. All must complete on one
+    /// CQ, which is to be written through the SRQ's.
+    pub fn shared_receives(&self) -> (Vec<WorkRing>, WorkRing) {
+        let pairs = self.commands::<CreateQueuePair>();
+        let cqn = pairs.last().expect("a queue pair").0.qpc().cqn_rcv();
+        let (command, list, reply) = self.commands::<CreateReceivePool>().pop().expect("an SRQ");
+        let shared = self.work_ring(reply.rmpn(), cqn, command.ctx().wq(), &list, record::RECEIVE_POSTED);
+        let sends = pairs.iter().map(|(command, list, reply)| {
+            self.sends_of(reply.qpn(), command.qpc(), list, shared.completions.clone())
+        });
+        (sends.collect(), shared)
+    }
+
+    fn sends_of(
+        &self,
+        number: u32,
+        pair: &QueuePairContext,
+        list: &[u8],
+        completions: EntryRing<CompletionEntry>,
+    ) -> WorkRing {
+        let (mut context, bytes) = (WorkQueueContext::ZERO, BLOCK_SIZE << pair.log_sq_size());
+        context.set_log_wq_sz(pair.log_sq_size()).set_log_wq_stride(BLOCK_SIZE.ilog2() as u8);
+        context.set_dbr_addr(pair.dbr_addr()).set_uar_page(pair.uar_page());
+        // The send ring comes last, and this driver starts it on a page.
+        let pages =
+            Pages::new(self, &list[list.len() - bytes.div_ceil(PAGE) * size_of::<Be64>()..], 0, bytes);
+        WorkRing { number, completions, context, pages, record_word: record::SEND_POSTED }
     }
 
     /// The event queue that was created last.

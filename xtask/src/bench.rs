@@ -27,6 +27,10 @@ const COMPARED: &[(&str, &str)] = &[
     ("fwd_cx4_burst_1", "dpdk_fwd_cx4_burst_1"),
     ("verbs_1", "verbs_wr_1"),
     ("verbs_32", "verbs_wr_32"),
+    ("verbs_inline_64", "verbs_wr_inline_64"),
+    ("verbs_buffer", "verbs_wr_buffer"),
+    ("verbs_receive", "verbs_ex_receive"),
+    ("verbs_server_10000", "verbs_server_100"),
     ("fwd_cx4_burst_8", "fwd_cx4"),
     ("fwd_cx4_burst_64", "fwd_cx4"),
     ("fwd_cx4_two_threads", "fwd_cx4"),
@@ -119,6 +123,10 @@ pub(crate) fn check(context: &Context) -> Result<Outcome> {
     let page = context.shell.read_file(FIGURES)?;
     let mut verdicts = Vec::new();
     for workload in ours(context.shell)? {
+        if workload.name == "verbs_server_10000" && !context.full {
+            println!("{}\tskipped: it takes --full", workload.name);
+            continue;
+        }
         let count = workload.instructions(context.shell)?;
         println!("{}\t{count:.2}", workload.name);
         verdicts.push(judge(&page, &workload.name, count));
