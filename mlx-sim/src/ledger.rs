@@ -101,8 +101,11 @@ struct Numbers {
 
 pub(crate) struct Ledger {
     entries: BTreeMap<Object, Entry>,
-    /// Apart, since it is searched whole, and most objects hold none.
+    /// Apart, since most objects hold none.
     memory: BTreeMap<Object, Vec<Range<u64>>>,
+    /// The same by start and end, and the greatest length that any has had.
+    by_address: BTreeSet<(u64, u64, Object)>,
+    longest: u64,
     numbers: BTreeMap<ObjectKind, Numbers>,
     /// Added to every number.
     pub(crate) shift: u32,
@@ -124,6 +127,8 @@ impl Ledger {
         Self {
             entries: BTreeMap::new(),
             memory: BTreeMap::new(),
+            by_address: BTreeSet::new(),
+            longest: 0,
             numbers: BTreeMap::new(),
             shift,
             dictated: None,
@@ -199,21 +204,27 @@ impl Ledger {
 
     /// Notes memory that the card may touch for as long as the object exists.
     pub(crate) fn hold(&mut self, object: Object, memory: impl IntoIterator<Item = Range<u64>>) {
-        if self.entries.contains_key(&object) {
-            self.memory.entry(object).or_default().extend(memory);
+        for range in memory.into_iter().filter(|_| self.entries.contains_key(&object)) {
+            self.by_address.insert((range.start, range.end, object));
+            self.longest = self.longest.max(range.end.saturating_sub(range.start));
+            self.memory.entry(object).or_default().push(range);
         }
     }
 
     /// Forgets the memory that an object has held so far.
     pub(crate) fn release(&mut self, object: Object) {
-        self.memory.remove(&object);
+        for range in self.memory.remove(&object).unwrap_or_default() {
+            self.by_address.remove(&(range.start, range.end, object));
+        }
     }
 
     pub(crate) fn holder(&self, range: &Range<u64>) -> Option<Object> {
-        self.memory
-            .iter()
-            .find(|(_, held)| held.iter().any(|held| overlap(held, range)))
-            .map(|(&object, _)| object)
+        let &(_, _, any) = self.by_address.first()?;
+        let near = self.by_address.range((range.start.saturating_sub(self.longest), 0, any)..);
+        near.take_while(|held| held.0 < range.end)
+            .filter(|held| overlap(&(held.0..held.1), range))
+            .map(|held| held.2)
+            .min()
     }
 
     pub(crate) fn destroy(&mut self, object: Object) -> Result<(), Refusal> {
@@ -244,7 +255,7 @@ impl Ledger {
 
     fn remove(&mut self, object: Object) {
         self.entries.remove(&object);
-        self.memory.remove(&object);
+        self.release(object);
         self.numbers.entry(object.kind).or_default().returned.insert(object.number);
     }
 }

@@ -1,5 +1,6 @@
 //! Moves a packet's payload between the card and memory, through keys, and knows what memory is still lent.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use mlx_regs::work_request::DataSegment;
@@ -100,13 +101,15 @@ impl Model {
             pieces.iter().flatten().any(|piece| overlap(piece, range))
         };
         let mut running = objects.rdma.pairs.values().filter(|pair| pair.receives()).take(PAIRS_CHECKED);
+        let mut seen = BTreeSet::new();
         let pair = running.find(|pair| {
             let mut requests = pair.requester.unfinished().flat_map(Request::buffers);
             requests.any(|buffer| touches(pair.user(), buffer, Access::LocalRead))
-                || objects.rdma.posted_receives(pair, bus).iter().any(|receive| {
-                    let mut buffers = receive.parts.iter().filter_map(Part::buffer);
-                    buffers.any(|buffer| touches(receive.user, buffer, Access::LocalWrite))
-                })
+                || pair.shared_queue().is_none_or(|shared| seen.insert(shared))
+                    && objects.rdma.posted_receives(pair, bus).iter().any(|receive| {
+                        let mut buffers = receive.parts.iter().filter_map(Part::buffer);
+                        buffers.any(|buffer| touches(receive.user, buffer, Access::LocalWrite))
+                    })
         });
         pair.map(|pair| pair.object()).or_else(|| objects.remote_key_over(range))
     }
