@@ -58,7 +58,7 @@ pub(crate) fn set_up(device: &File, registers: u64, wanted: u16) -> Result<Vec<I
 }
 
 impl Interrupt {
-    fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> io::Result<Self> {
         let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Self(Arc::new(Shared { eventfd, pin: Mutex::new(None) })))
     }

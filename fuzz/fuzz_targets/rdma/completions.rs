@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 
 use arbitrary::Arbitrary;
 use mlx_core::rdma::{
-    AddressConfig, Buffer, Completion, DatagramAddress, Domain, Idle, LocalAddress, QueuePair,
+    Access, AddressConfig, Buffer, SharedCompletionConfig, SharedCompletionQueue, Completion, DatagramAddress, Domain, Idle, LocalAddress, QueuePair,
     QueuePairConfig, RdmaError, Refused, RemoteRegion, Request, Service, SharedReceiveConfig,
     SharedReceiveQueue,
 };
 use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::work_request::ControlSegment;
-use mlx_core::{Device, Operation};
+use mlx_core::{Device, Error, Operation};
 use mlx_fuzz::Damage;
 use mlx_interposer::{Bus, EntryRing, Interposer, WorkRing};
 use mlx_sim::{Card, Profile};
@@ -25,6 +25,7 @@ const REMOTE: RemoteRegion = RemoteRegion { address: 0, length: 0, key: 1 };
 pub struct Input {
     datagrams: bool,
     shared_receives: bool,
+    shared_queue: bool,
     receive_depth: u8,
     actions: Vec<Action>,
 }
@@ -51,11 +52,14 @@ enum Work {
     Send,
     Read,
     Add,
+    /// Takes the key's buffer back if it can, and else recalls it, or lends one.
+    Loan { signalled: bool },
 }
 
 struct Run<S> {
     pair: Option<QueuePair<Interposer, S>>,
     shared: Option<SharedReceiveQueue<Interposer, S>>,
+    queue: Option<SharedCompletionQueue<Interposer>>,
     ring: WorkRing,
     shared_completions: Option<EntryRing<CompletionEntry>>,
     spare: Vec<Buffer>,
@@ -105,10 +109,22 @@ pub fn run(input: &Input) {
 fn reliable(host: &mut Host, input: &Input) {
     let open = |host: &mut Host, idle: QueuePair<_, _, Idle>| {
         let peer = idle.endpoint();
-        host.device.connect(idle, peer).wait(&mut host.card.delay()).unwrap()
+        host.device.connect(idle, peer).wait(&mut host.card.delay()).map_err(Error::from)
     };
-    drive(host, input, QueuePairConfig::reliable(), open, |pair, work, buffer, id| {
+    let key = host.device.create_loan_key(&host.domain).wait(&mut host.card.delay()).unwrap();
+    let mut loan = (key, host.device.create_buffers(1, CAPACITY).unwrap().next());
+    drive(host, input, QueuePairConfig::reliable(), open, move |pair, work, buffer, id| {
         let request = match (work, buffer) {
+            (&Work::Loan { signalled }, _) => {
+                let (key, unlent) = &mut loan;
+                let change = match unlent.take().or_else(|| key.take()) {
+                    Some(buffer) => key.lend(buffer, Access::ALL),
+                    None => key.recall(),
+                };
+                let mut posted = pair.change_key(change.id(id).signalled(signalled));
+                *unlent = posted.as_mut().err().and_then(|refused| refused.returned.take());
+                return posted;
+            }
             (Work::Read, Some(buffer)) => Request::read(buffer, REMOTE),
             (_, Some(buffer)) => Request::send(buffer),
             (&Work::Inline { length, signalled }, _) => {
@@ -121,7 +137,7 @@ fn reliable(host: &mut Host, input: &Input) {
 }
 
 fn datagrams(host: &mut Host, input: &Input) {
-    let open = |host: &mut Host, idle| host.device.activate(idle).wait(&mut host.card.delay()).unwrap();
+    let open = |host: &mut Host, idle| host.device.activate(idle).wait(&mut host.card.delay()).map_err(Error::from);
     drive(host, input, QueuePairConfig::datagram(1), open, |pair, work, buffer, id| {
         let to: &DatagramAddress = &pair.destination(pair.endpoint()).unwrap();
         let request = match (work, buffer) {
@@ -145,13 +161,17 @@ fn drive<S: Service>(
     host: &mut Host,
     input: &Input,
     config: QueuePairConfig<'static, S>,
-    open: impl Fn(&mut Host, QueuePair<Interposer, S, Idle>) -> QueuePair<Interposer, S>,
-    post: impl Fn(&mut QueuePair<Interposer, S>, &Work, Option<Buffer>, u64) -> Posted,
+    open: impl Fn(&mut Host, QueuePair<Interposer, S, Idle>) -> Result<QueuePair<Interposer, S>, Error>,
+    mut post: impl FnMut(&mut QueuePair<Interposer, S>, &Work, Option<Buffer>, u64) -> Posted,
 ) {
     let (delay, depth) = (&mut host.card.delay(), 1 + usize::from(input.receive_depth % 16));
-    let create = || {
-        host.device.create_shared_receives(&host.domain, SharedReceiveConfig::new(depth)).wait(delay).unwrap()
+    let shape = SharedCompletionConfig::new(32, depth);
+    let queue = input.shared_queue.then(|| host.device.create_shared_completions(shape).wait(delay).unwrap());
+    let (config, shape) = match &queue {
+        Some(queue) => (config.complete_on(queue), SharedReceiveConfig::new(depth).complete_on(queue)),
+        None => (config, SharedReceiveConfig::new(depth)),
     };
+    let create = || host.device.create_shared_receives(&host.domain, shape).wait(delay).unwrap();
     let shared = input.shared_receives.then(create);
     let config = config.receive_depth(depth);
     let config = match &shared {
@@ -161,8 +181,9 @@ fn drive<S: Service>(
     let idle = host.device.create_queue_pair(&host.domain, &host.address, config).wait(delay).unwrap();
     let (ring, shared_completions) = host.bus.queue_pair();
     let mut run = Run {
-        pair: Some(open(host, idle)),
+        pair: Some(open(host, idle).unwrap()),
         shared,
+        queue,
         ring,
         shared_completions,
         spare: host.device.create_buffers(BUFFERS, CAPACITY).unwrap().collect(),
@@ -174,7 +195,7 @@ fn drive<S: Service>(
     };
     for action in input.actions.iter().chain([&Action::Reset]) {
         match action {
-            Action::Post(work) => run.post(work, &post),
+            Action::Post(work) => run.post(work, &mut post),
             Action::Receive => run.receive(),
             Action::CompleteSend(damage) => run.complete_send(damage),
             Action::Deliver { length, place, damage } => {
@@ -184,7 +205,12 @@ fn drive<S: Service>(
             Action::Reset => {
                 let pair = run.pair.take().unwrap();
                 let idle = host.device.reset(pair, |end| run.take_back(end)).wait(delay).unwrap();
-                run.pair = Some(open(host, idle));
+                // A member of an SRQ is not connected anew while its messages wait.
+                (0..run.ring.completions.capacity()).for_each(|_| run.poll());
+                match open(host, idle) {
+                    Ok(pair) => run.pair = Some(pair),
+                    Err(error) => return assert!(run.lied && error == RdmaError::CompletionsPending.into()),
+                }
                 run.signalled.clear();
                 run.unfilled = 0;
                 // Whatever the card has said, only a shared queue still has anything.
@@ -199,7 +225,7 @@ impl<S> Run<S> {
     fn post(
         &mut self,
         work: &Work,
-        post: impl Fn(&mut QueuePair<Interposer, S>, &Work, Option<Buffer>, u64) -> Posted,
+        mut post: impl FnMut(&mut QueuePair<Interposer, S>, &Work, Option<Buffer>, u64) -> Posted,
     ) {
         let buffer = if matches!(work, Work::Send | Work::Read) { self.spare.pop() } else { None };
         let (address, position) = (buffer.as_ref().map(|buffer| buffer.as_ptr().addr()), self.ring.posted());
@@ -237,6 +263,7 @@ impl<S> Run<S> {
     fn complete_send(&mut self, damage: &Damage) {
         self.lied |= self.signalled.is_empty() || !matches!(damage, Damage::None);
         let (ring, mut entry) = (&mut self.ring.completions, CompletionEntry::ZERO);
+        entry.set_qpn(self.ring.number);
         entry.set_opcode(CompletionOpcode::SENT).set_wqe_counter(self.signalled.pop_front().unwrap_or(0));
         ring.push(&damage.apply(*entry.set_owner(ring.owner())));
     }
@@ -248,6 +275,7 @@ impl<S> Run<S> {
         let ring = self.shared_completions.as_mut().unwrap_or(&mut self.ring.completions);
         let mut entry = CompletionEntry::ZERO;
         entry
+            .set_qpn(self.ring.number)
             .set_opcode(CompletionOpcode::RECEIVED)
             .set_byte_cnt(length.into())
             .set_wqe_counter((place % 32).into());
@@ -255,8 +283,13 @@ impl<S> Run<S> {
     }
 
     fn poll(&mut self) {
-        let shared = self.shared.as_mut().map_or(Ok(None), SharedReceiveQueue::poll);
-        for polled in [self.pair.as_mut().unwrap().poll(), shared] {
+        let polls = match (&self.queue, &mut self.shared) {
+            (Some(queue), _) => [queue.poll(), queue.poll()],
+            (None, shared) => {
+                [self.pair.as_mut().map_or(Ok(None), QueuePair::poll), shared.as_mut().map_or(Ok(None), SharedReceiveQueue::poll)]
+            }
+        };
+        for polled in polls {
             match polled {
                 Ok(end) => end.into_iter().for_each(|end| self.take_back(end)),
                 Err(error) => assert!(self.lied, "an honest card caused {error}"),

@@ -123,3 +123,37 @@ fn more_tasks_than_an_interrupt_has_places_for_are_all_woken() {
         }
     });
 }
+
+#[test]
+fn a_thread_that_parks_between_polls_gets_every_message_from_another() {
+    struct Unpark(std::thread::Thread, AtomicBool);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.1.store(true, Ordering::SeqCst);
+            self.0.unpark();
+        }
+    }
+    on_roce(|rig| {
+        let (mut events, interrupt) = (rig.b.event_queue(), rig.b.interrupt());
+        let queue = rig.b.completions(SharedCompletionConfig::new(1, 500).notify(&events));
+        let (mut a, mut b) = rig.served(QueuePairConfig::reliable().receive_depth(500).complete_on(&queue));
+        (0..500).for_each(|id| b.receive(id, rig.b.room(1)).unwrap());
+        let server = std::thread::spawn(move || {
+            let mut serve = pin!(async {
+                for id in 0..500 {
+                    assert_eq!(queue.next(&mut events, &interrupt).await.unwrap().id, id);
+                }
+            });
+            let task = Arc::new(Unpark(std::thread::current(), false.into()));
+            while serve.as_mut().poll(&mut Context::from_waker(&task.clone().into())).is_pending() {
+                let start = std::time::Instant::now();
+                while !task.1.swap(false, Ordering::SeqCst) {
+                    assert!(start.elapsed().as_secs() < 60, "a wake-up was lost");
+                    std::thread::park_timeout(std::time::Duration::from_secs(1));
+                }
+            }
+        });
+        (0..500).for_each(|_| rig.done(&mut a, Request::send(b"")));
+        server.join().unwrap();
+    });
+}

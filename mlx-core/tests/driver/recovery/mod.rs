@@ -9,6 +9,7 @@ pub(crate) mod panics;
 mod queues;
 mod rdma;
 mod rules;
+mod server;
 mod sweep;
 
 use std::future::poll_fn;

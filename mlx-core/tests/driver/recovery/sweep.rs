@@ -13,7 +13,7 @@ use mlx_core::regs::{Opcode, Status};
 use mlx_core::{Device, Error, Operation, QueueError};
 use mlx_sim::{Card, Fabric, Fault, Moment, Profile};
 
-use super::{CRASH, POOL, Queues, Rig, config, connections, eswitch, management, options, rdma};
+use super::{CRASH, POOL, Queues, Rig, config, connections, eswitch, management, options, rdma, server};
 use crate::bench_top::assert_clean;
 
 const REFUSAL: Fault = Fault::RefusedCommand { status: Status::NO_RESOURCES, syndrome: 0x62_bbc6 };
@@ -54,16 +54,17 @@ enum Subject {
     Connections,
     Rules,
     Switch,
+    Server,
 }
 
 impl Subject {
-    const ALL: [Self; 7] =
-        [Self::Rules, Self::Switch, Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
+    const ALL: [Self; 8] =
+        [Self::Server, Self::Rules, Self::Switch, Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
 
     fn card(self, path: Path) -> Card {
         let options = options().late(path == Path::Stepped);
         match self {
-            Self::Ethernet => Card::with_options(Profile::Cx4Lx, options),
+            Self::Ethernet | Self::Server => Card::with_options(Profile::Cx4Lx, options),
             Self::Rules => Card::with_options(Profile::Cx5, options),
             Self::Roce => Card::with_options(Profile::Cx4Lx, options.roce(true).write_combining(true)),
             Self::Connections => Card::with_options(Profile::Cx4Lx, options.roce(true)),
@@ -92,7 +93,7 @@ impl Subject {
         match self {
             Self::Ethernet => 300,
             Self::Roce | Self::Infiniband | Self::Switch | Self::Rules => 120,
-            Self::Management | Self::Connections => 60,
+            Self::Management | Self::Connections | Self::Server => 60,
         }
     }
 
@@ -150,6 +151,7 @@ async fn life_cycle(subject: Subject, card: &Card, kept: &mut Option<Pool>) -> [
             Subject::Connections => return connections::over_roce(card, &mut device).await,
             Subject::Switch => return eswitch::life_cycle(card, &mut device).await,
             Subject::Rules => return super::rules::life_cycle(&mut device).await,
+            Subject::Server => return server::life_cycle(card, &mut device).await,
             Subject::Ethernet => {}
         }
         let pool = kept.insert(device.create_pool(POOL)?);
