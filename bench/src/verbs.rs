@@ -9,7 +9,7 @@
 //! | Fences | No instruction on x86-64. | Two `sfence` a doorbell. |
 //! | Calls | Inlined. | Through function pointers. |
 //! | Checks on the card | Owner, kind and format; that the WQE is outstanding and signalled, that no signalled one was passed over, and that a message fits its receive. | Owner, kind and format. |
-//! | Buffers | Each moves into its request, and comes back by a CQE of its own. | Only the last send is signalled. |
+//! | Buffers | Each moves into its request, and comes back in a completion of its own. | The program keeps track, and polls only the last. |
 //! | CQ | 512 entries for each QP. | 256, with a look-up of the QP. |
 
 use std::hint::black_box;
@@ -57,7 +57,7 @@ pub(crate) const WORKLOADS: [Workload; 5] = [
     Workload { name: "verbs_1", step: step_verbs_1, work: Work::Write, list: 1 },
     Workload { name: "verbs_32", step: step_verbs_32, work: Work::Write, list: BURST },
     Workload { name: "verbs_inline_64", step: step_verbs_32, work: Work::SendInline, list: BURST },
-    Workload { name: "verbs_buffer", step: step_verbs_buffer, work: Work::SendBuffer, list: 1 },
+    Workload { name: "verbs_buffer", step: step_verbs_buffer, work: Work::SendBuffer, list: BURST },
     Workload { name: "verbs_receive", step: step_verbs_receive, work: Work::Receive, list: 1 },
 ];
 
@@ -66,6 +66,7 @@ struct Order {
     is_write: bool,
     /// The first word is the request's id.
     bytes: Box<[u8]>,
+    buffer: Option<Buffer>,
     to: RemoteRegion,
 }
 
@@ -86,8 +87,6 @@ impl Order {
 pub(crate) struct Application {
     pair: QueuePair<Interposer, Reliable>,
     orders: [Order; BURST],
-    /// Only until they are first posted.
-    buffers: Vec<Buffer>,
     /// The requests so far, which is also the next one's id.
     posted: u64,
 }
@@ -102,10 +101,9 @@ fn poll(pair: &mut QueuePair<Interposer, Reliable>, id: u64) -> Option<Buffer> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn step_verbs_1(Application { pair, orders, posted, .. }: &mut Application) {
-    let first = *posted;
-    for (id, order) in (first..).zip(orders) {
-        if first != 0 {
+fn step_verbs_1(Application { pair, orders, posted }: &mut Application) {
+    for (id, order) in (*posted..).zip(orders) {
+        if id >= BURST as u64 {
             poll(pair, id - BURST as u64);
         }
         assert!(pair.post(order.inline(id)).is_ok());
@@ -115,7 +113,7 @@ fn step_verbs_1(Application { pair, orders, posted, .. }: &mut Application) {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn step_verbs_32(Application { pair, orders, posted, .. }: &mut Application) {
+fn step_verbs_32(Application { pair, orders, posted }: &mut Application) {
     let first = *posted;
     if first != 0 {
         poll(pair, first - 1);
@@ -130,15 +128,18 @@ fn step_verbs_32(Application { pair, orders, posted, .. }: &mut Application) {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn step_verbs_buffer(Application { pair, orders, buffers, posted }: &mut Application) {
+fn step_verbs_buffer(Application { pair, orders, posted }: &mut Application) {
     let first = *posted;
     if first != 0 {
-        buffers.extend((first - BURST as u64..first).map(|id| poll(pair, id).unwrap()));
+        for (id, order) in (first - BURST as u64..).zip(&mut *orders) {
+            order.buffer = poll(pair, id);
+        }
     }
     *posted += BURST as u64;
     let mut batch = pair.batch().unwrap();
-    for ((id, order), buffer) in (first..).zip(orders).zip(buffers.drain(..)) {
-        assert!(batch.post(Order::request(order.is_write, buffer, order.to).id(id)).is_ok());
+    for (id, order) in (first..).zip(orders) {
+        let request = Order::request(order.is_write, order.buffer.take().unwrap(), order.to);
+        assert!(batch.post(request.id(id).signalled(false)).is_ok());
     }
 }
 
@@ -197,13 +198,15 @@ impl Verbs {
         if work == Work::Receive {
             (0..).zip(buffers.drain(..)).for_each(|(id, buffer)| pair.receive(id, buffer).unwrap());
         }
+        let mut buffers = buffers.into_iter();
         let orders = black_box(std::array::from_fn(|slot| Order {
             is_write: work == Work::Write,
             bytes: (0..if work == Work::Write { 8 } else { LENGTH as u8 }).collect(),
+            buffer: buffers.next(),
             to: REMOTE.at(8 * slot as u64),
         }));
         let ring = if work == Work::Receive { bus.queue_pair_receives() } else { bus.queue_pair().0 };
-        let application = Application { pair, orders, buffers, posted: 0 };
+        let application = Application { pair, orders, posted: 0 };
         let buffers = (places, bus.memory_key());
         let mut verbs =
             Self { workload, application, ring, bus, buffers, done: 0, position: 0, device, card };

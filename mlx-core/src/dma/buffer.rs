@@ -1,6 +1,7 @@
 //! Bytes that are either the program's or, while a request holds them, the card's.
 
 use core::fmt;
+use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
@@ -15,7 +16,7 @@ use crate::{Error, MemoryNeeds};
 /// It moves into a request, and comes back in the [`Completion`](crate::rdma::Completion) or the refusal.
 /// Buffers that were made together share an allocation, which is freed with the last of them.
 pub struct Buffer {
-    region: Shared<Region>,
+    region: ManuallyDrop<Shared<Region>>,
     /// No other buffer has any cache line from here to the capacity.
     offset: usize,
     capacity: u32,
@@ -44,7 +45,7 @@ impl Buffer {
         let region = Region::new(platform, DmaKind::Packets, count * stride, "RDMA buffers")?;
         let (region, capacity) = (Shared::new(platform, region)?, capacity as u32);
         Ok((0..count).map(move |index| Self {
-            region: region.clone(),
+            region: ManuallyDrop::new(region.clone()),
             offset: index * stride,
             capacity,
             len: capacity,
@@ -107,6 +108,20 @@ impl Buffer {
         unsafe { hal.clean(self.first(self.len)) }
     }
 
+    /// Before the card writes any of its capacity.
+    #[inline(always)]
+    pub(crate) fn clean_all(&mut self, hal: &impl Hal) {
+        // SAFETY: as above.
+        unsafe { hal.clean(self.first(self.capacity)) }
+    }
+
+    /// The card has written that many bytes.
+    #[inline(always)]
+    pub(crate) fn note_received(&mut self, hal: &impl Hal, bytes: u32) {
+        self.len = bytes.min(self.capacity);
+        self.invalidate(hal);
+    }
+
     /// Before the CPU reads what the card wrote.
     #[inline(always)]
     pub(crate) fn invalidate(&mut self, hal: &(impl Hal + ?Sized)) {
@@ -118,6 +133,18 @@ impl Buffer {
 const fn stride(capacity: usize, cache_line: usize) -> usize {
     let line = if cache_line < 64 { 64 } else { cache_line };
     capacity.div_ceil(line).saturating_mul(line)
+}
+
+impl Drop for Buffer {
+    /// Passes no reference on, or every request and completion that may hold a buffer would have to be in memory.
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn release(_: Shared<Region>) {}
+        // SAFETY: the field is not used again.
+        release(unsafe { ManuallyDrop::take(&mut self.region) });
+    }
 }
 
 impl Deref for Buffer {

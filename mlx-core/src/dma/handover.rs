@@ -106,27 +106,11 @@ impl<T, S> Giver<T, S> {
         self.0.between.tail.load(Acquire).wrapping_add(self.0.between.capacity.load(Relaxed) & mask)
     }
 
+    /// The record at the head, unless the taker has as many as the capacity.
     #[inline(always)]
-    pub(crate) fn has_room(&self) -> bool {
-        self.limit(u32::MAX).wrapping_sub(self.head()) as i32 > 0
-    }
-
-    /// The record that far beyond the head, unless the taker has it.
-    #[inline(always)]
-    pub(crate) fn vacant(&mut self, ahead: u8) -> Option<&mut T> {
-        let position = self.head().wrapping_add(ahead.into());
-        let is_free = position.wrapping_sub(self.0.between.tail.load(Acquire)) <= self.0.mask;
-        // SAFETY: it is not before the head, and less than a lap after the tail.
-        is_free.then(|| unsafe { self.0.record(position) })
-    }
-
-    /// Fills the record at the head and hands it over, unless the taker has them all.
-    #[inline(always)]
-    pub(crate) fn give<R>(&mut self, fill: impl FnOnce(&mut T) -> R) -> Option<R> {
-        let filled = fill(self.vacant(0)?);
-        // SAFETY: that record was vacant.
-        unsafe { self.give_up_to(self.head().wrapping_add(1)) };
-        Some(filled)
+    pub(crate) fn vacancy(&mut self) -> Option<Vacancy<'_, T, S>> {
+        let head = self.head();
+        (self.limit(u32::MAX).wrapping_sub(head) as i32 > 0).then_some(Vacancy(self, head))
     }
 
     /// # Safety
@@ -160,6 +144,45 @@ impl<T, S> Giver<T, S> {
     }
 }
 
+/// With the head, which need then not be read again.
+pub(crate) struct Vacancy<'a, T, S>(&'a mut Giver<T, S>, u32);
+
+impl<T, S> Vacancy<'_, T, S> {
+    #[inline(always)]
+    pub(crate) fn position(&self) -> u32 {
+        self.1
+    }
+
+    #[inline(always)]
+    pub(crate) fn index_of(&self, position: u32) -> usize {
+        self.0.0.index(position)
+    }
+
+    #[inline(always)]
+    pub(crate) fn record(&mut self) -> &mut T {
+        // SAFETY: the head is before a limit.
+        unsafe { self.0.vacant_at(self.position()) }
+    }
+
+    /// The record after it, unless the taker has that.
+    #[inline(always)]
+    pub(crate) fn following(&mut self) -> Option<&mut T> {
+        let (next, end) = (self.position().wrapping_add(1), &mut self.0.0);
+        // SAFETY: it is after the head, and less than a lap after the tail.
+        (next.wrapping_sub(end.between.tail.load(Acquire)) <= end.mask).then(|| unsafe { end.record(next) })
+    }
+
+    /// Fills it and hands it over. Returns the new head.
+    #[inline(always)]
+    pub(crate) fn give(mut self, fill: impl FnOnce(&mut T)) -> u32 {
+        let head = self.position().wrapping_add(1);
+        fill(self.record());
+        // SAFETY: that record was vacant.
+        unsafe { self.0.give_up_to(head) };
+        head
+    }
+}
+
 impl<T, S> Taker<T, S> {
     #[inline(always)]
     pub(crate) fn end(&self) -> &End<T, S> {
@@ -173,7 +196,8 @@ impl<T, S> Taker<T, S> {
 
     #[inline(always)]
     fn given(&self) -> u32 {
-        self.0.between.head.load(Acquire).wrapping_sub(self.tail())
+        let tail = self.tail();
+        self.0.between.head.load(Acquire).wrapping_sub(tail)
     }
 
     /// The record that far beyond the tail, if it has been handed over.
@@ -183,10 +207,17 @@ impl<T, S> Taker<T, S> {
         (ahead < self.given()).then(|| unsafe { self.0.record(self.tail().wrapping_add(ahead)) })
     }
 
-    /// Hands that many records back, or as many as it has.
+    /// Shows `take` that record. If it then gives a count, hands back those before the record and that many more,
+    /// or as many as there are.
     #[inline(always)]
-    pub(crate) fn release(&mut self, records: u32) {
-        self.0.position = self.tail().wrapping_add(records.min(self.given()));
-        self.0.between.tail.store(self.tail(), Release);
+    pub(crate) fn take<R>(&mut self, ahead: u32, take: impl FnOnce(&mut T) -> Option<(u8, R)>) -> Option<R> {
+        let (tail, given) = (self.tail(), self.given());
+        // SAFETY: as above.
+        let (count, taken) =
+            take((ahead < given).then(|| unsafe { self.0.record(tail.wrapping_add(ahead)) })?)?;
+        let tail = tail.wrapping_add(given.min(ahead + u32::from(count)));
+        self.0.position = tail;
+        self.0.between.tail.store(tail, Release);
+        Some(taken)
     }
 }

@@ -1,6 +1,7 @@
 //! Rings of descriptors, which the card reads and writes while the driver does.
 
 use core::cell::UnsafeCell;
+use core::ptr::NonNull;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -114,11 +115,12 @@ pub(crate) struct Ring {
     bytes: usize,
     /// One less, since the fast paths need both.
     mask: usize,
-    /// The offset of the doorbell record.
-    record: usize,
-    /// Slots are written through `&self`, so only one thread may have the ring.
-    not_sync: core::marker::PhantomData<core::cell::Cell<()>>,
+    /// The doorbell record, within the region. Slots are written through `&self`, so this must keep the ring from being `Sync`.
+    record: NonNull<Slot<u32>>,
 }
+
+// SAFETY: `record` only points into the region, which is `Send`.
+unsafe impl Send for Ring {}
 
 impl Ring {
     const LARGEST_SLOT: usize = 64;
@@ -141,7 +143,9 @@ impl Ring {
     #[inline(always)]
     fn within(platform: &Platform, bytes: usize, record: usize, all: usize) -> Result<Self, Error> {
         let region = Region::new(platform, DmaKind::Coherent, all, "a queue's ring")?;
-        Ok(Self { region, bytes, mask: bytes - 1, record, not_sync: core::marker::PhantomData })
+        // SAFETY: the record lies within the region.
+        let record = unsafe { region.memory().cast().byte_add(record) };
+        Ok(Self { region, bytes, mask: bytes - 1, record })
     }
 
     /// The same ring, for another thread.
@@ -161,7 +165,7 @@ impl Ring {
     }
 
     pub(crate) fn record_address(&self) -> u64 {
-        self.region.address() + self.record as u64
+        self.region.address() + (self.record.addr().get() - self.region.memory().addr().get()) as u64
     }
 
     /// One word of the doorbell record.
@@ -169,7 +173,7 @@ impl Ring {
     pub(crate) fn record<const WORD: usize>(&self) -> &Slot<u32> {
         const { assert!(WORD * 4 < Self::RECORD_BYTES) };
         // SAFETY: the record lies within the region, and is aligned.
-        unsafe { self.region.memory().cast::<Slot<u32>>().byte_add(self.record).add(WORD).as_ref() }
+        unsafe { self.record.add(WORD).as_ref() }
     }
 
     /// Tells the card how many requests have been posted, after all that was written before.
@@ -249,13 +253,62 @@ impl Ring {
 
     #[inline(always)]
     pub(crate) fn tail_address(&self, word: usize) -> u64 {
-        self.region.address() + Self::memory_with_tail(self.record, word) as u64
+        self.region.address() + Self::memory_with_tail(self.bytes, word) as u64
     }
 
     pub(crate) fn tail_word(&self, word: usize) -> Option<[u8; 8]> {
-        let offset = Self::memory_with_tail(self.record, word);
+        let offset = Self::memory_with_tail(self.bytes, word);
         // SAFETY: the word lies within the region, and is aligned. A slot allows the card's writes.
         (offset + size_of::<u64>() <= self.region.len())
             .then(|| unsafe { self.region.memory().cast::<Slot<[u8; 8]>>().byte_add(offset).as_ref() }.read())
     }
+}
+
+#[cfg(feature = "rdma")]
+impl Ring {
+    /// As [`write_round`](Self::write_round), without a call for up to 64 bytes.
+    #[inline(always)]
+    pub(crate) fn write_few(&self, offset: usize, bytes: &[u8]) {
+        let offset = offset & self.mask;
+        if bytes.len() > 64 || offset + bytes.len() > self.bytes {
+            core::hint::cold_path();
+            return self.write_round(offset, bytes);
+        }
+        // SAFETY: the bytes end within the ring, which is never borrowed as bytes, and is not `Sync`.
+        unsafe { copy_few(self.region.memory().cast::<u8>().as_ptr().add(offset), bytes) }
+    }
+}
+
+#[cfg(feature = "rdma")]
+impl Slot<[u8; 64]> {
+    /// Writes `bytes` at `offset`, if they fit.
+    #[inline(always)]
+    pub(crate) fn write_few(&self, offset: usize, bytes: &[u8]) {
+        if offset <= 64 && bytes.len() <= 64 - offset {
+            // SAFETY: the bytes are inside the cell, and the slot is not `Sync`.
+            unsafe { copy_few(self.0.get().cast::<u8>().add(offset), bytes) }
+        }
+    }
+}
+
+/// Copies up to 64 bytes as a first and a last piece, which may overlap.
+///
+/// # Safety
+///
+/// `to` is valid for writes of that many.
+#[cfg(feature = "rdma")]
+#[inline(always)]
+unsafe fn copy_few(to: *mut u8, bytes: &[u8]) {
+    macro_rules! by_pieces {
+        ($($size:literal)*) => {$(
+            if let (Some(&first), Some(&last)) = (bytes.first_chunk::<$size>(), bytes.last_chunk::<$size>()) {
+                // SAFETY: both pieces lie within the length of `bytes`.
+                return unsafe {
+                    to.cast::<[u8; $size]>().write(first);
+                    to.add(bytes.len() - $size).cast::<[u8; $size]>().write(last);
+                };
+            }
+        )*};
+    }
+    by_pieces!(32 16 8 4 2 1);
 }

@@ -4,6 +4,8 @@ use mlx_regs::completion::{CompletionEntry, CompletionOpcode, CreateCompletionQu
 use mlx_regs::doorbell::{CompletionArm, INDEX_MASK, offset, record};
 use zerocopy::IntoBytes;
 
+#[cfg(feature = "rdma")]
+use super::Entry;
 use super::{DoorbellPage, Function, Hub, Membership, QueueId, Subscription};
 use crate::command::CommandQueue;
 use crate::dma::{PAGE, Platform, Ring, Slot};
@@ -297,15 +299,24 @@ impl Completions {
 
 #[cfg(feature = "rdma")]
 impl Completions {
-    /// The entry that far beyond the next, if the card has written it.
-    pub(crate) fn ahead(&self, hal: &(impl Hal + ?Sized), entries: u32) -> Option<CompletionEntry> {
+    /// The entry that far beyond the next, if the card has written it. That is less than a lap.
+    #[inline(always)]
+    pub(crate) fn ahead(&self, hal: &(impl Hal + ?Sized), entries: u32) -> Option<Entry<'_>> {
         let at = self.consumed.wrapping_add(entries);
         let slot = self.ring.slot::<CompletionEntry>(at);
-        let is_written = Stamp(slot.acquire()).fields().owner() == (at & self.entries() != 0);
-        (is_written && entries < self.entries()).then(|| {
+        let stamp = Stamp(slot.acquire());
+        ((stamp.0 ^ at >> self.log_entries) & 1 == 0).then(|| {
             hal.read_barrier();
-            slot.read()
+            Entry { slot, stamp, position: at }
         })
+    }
+
+    /// Goes on to the [end](Entry::end) of the next entry, and tells the card.
+    #[inline(always)]
+    pub(crate) fn pass(&mut self, hal: &impl Hal, end: u32) {
+        self.consumed = end;
+        hal.read_barrier();
+        self.ring.record::<{ record::COMPLETIONS_CONSUMED }>().release(end & INDEX_MASK);
     }
 
     /// Takes those that `chosen` picks out of the next `written` entries, and returns how many that was.
@@ -313,15 +324,15 @@ impl Completions {
         &mut self,
         hal: &impl Hal,
         written: u32,
-        mut chosen: impl FnMut(&CompletionEntry) -> bool,
+        mut chosen: impl FnMut(Entry<'_>) -> bool,
     ) -> u32 {
         let mut removed = 0;
         for at in (0..written).rev().map(|ahead| self.consumed.wrapping_add(ahead)) {
-            let (mut entry, later) = (self.ring.slot::<CompletionEntry>(at).read(), at.wrapping_add(removed));
-            if chosen(&entry) {
+            let (slot, later) = (self.ring.slot::<CompletionEntry>(at), at.wrapping_add(removed));
+            if chosen(Entry { slot, stamp: Stamp(slot.acquire()), position: at }) {
                 removed += 1;
             } else if removed != 0 {
-                self.ring.slot(later).write(*entry.set_owner(later & self.entries() != 0));
+                self.ring.slot(later).write(*slot.read().set_owner(later & self.entries() != 0));
             }
         }
         self.advance(removed as usize);

@@ -3,6 +3,8 @@
 mod completion_queue;
 mod completions;
 mod doorbell;
+#[cfg(feature = "rdma")]
+mod entry;
 mod event_queue;
 mod events;
 mod moderation;
@@ -18,6 +20,8 @@ pub use moderation::{AdaptiveModeration, Moderation};
 pub(crate) use completion_queue::{Hub, Invitation, Membership};
 pub(crate) use completions::{Completions, Stamp};
 pub(crate) use doorbell::{Condition, DoorbellPage, Function};
+#[cfg(feature = "rdma")]
+pub(crate) use entry::Entry;
 pub(crate) use event_queue::{EventState, Notifier, Subscription};
 pub(crate) use events::Events;
 pub(crate) use reporting::{Reporter, Reporting};

@@ -2,7 +2,8 @@
 
 use mlx_core::rdma::{
     Access, AddressConfig, Datagram, Domain, FastRegion, LocalAddress, MemoryRegion, Outcome,
-    QueuePairConfig, RdmaError, Reliable, Request, SharedReceiveConfig, SharedReceiveQueue,
+    QueuePairConfig, RdmaError, Reliable, Request, SharedCompletionConfig, SharedReceiveConfig,
+    SharedReceiveQueue,
 };
 use mlx_core::{CompletionConfig, Error, EventQueueConfig, MemoryNeeds};
 use mlx_sim::SimHal;
@@ -259,5 +260,46 @@ fn handles_and_operations_can_move_between_threads() {
         let peer = idle.endpoint();
         send(node.device.connect(idle, peer));
         send((node.room(1), memory));
+    });
+}
+
+#[test]
+fn each_silent_buffer_of_a_batch_comes_back_in_order_also_before_a_failure() {
+    on_each_link(|rig| {
+        let queue = rig.b.completions(SharedCompletionConfig::new(64, 64));
+        let (memory, region) = rig.a.region(&[0; 20], Access::REMOTE_WRITE);
+        for (shared, reset) in [(false, false), (true, false), (false, true), (true, true)] {
+            let config = QueuePairConfig::reliable();
+            let (_a, mut b) = rig.served(if shared { config.complete_on(&queue) } else { config });
+            for failing in [None, Some(13)] {
+                let mut batch = b.batch().unwrap();
+                for id in 0..20 {
+                    let to = region.remote().at(if failing == Some(id) { 99 } else { id });
+                    let byte = [id as u8];
+                    let request = if id % 4 == 2 {
+                        Request::write(&byte, to)
+                    } else {
+                        Request::write(rig.b.buffer(&byte), to)
+                    };
+                    batch.post(request.id(id).signalled(false)).unwrap();
+                }
+                drop(batch);
+                rig.quiesce();
+                let mut ends = Vec::new();
+                if reset && failing.is_some() {
+                    let (idle, left) = rig.b.reset(b);
+                    (ends, b) = (left, rig.b.device.connect(idle, _a.endpoint()).on(&rig.b.card).unwrap());
+                }
+                ends.extend(std::iter::from_fn(|| if shared { queue.poll() } else { b.poll() }.unwrap()));
+                let ends = ends
+                    .iter()
+                    .map(|end| (end.id, end.outcome.is_ok(), end.buffer.as_ref().map(|it| it[0].into())));
+                let all = (0..20)
+                    .map(|id| (id, failing.is_none_or(|first| id < first), (id % 4 != 2).then_some(id)));
+                let reported = all.filter(|&(_, succeeds, buffer)| !succeeds || buffer.is_some());
+                assert_eq!(Vec::from_iter(ends), Vec::from_iter(reported));
+            }
+        }
+        assert_eq!(contents(&memory), Vec::from_iter(0..20));
     });
 }

@@ -85,12 +85,12 @@ fn three_hundred_connections_echo_through_one_small_queue_and_leave_one_by_one()
 #[test]
 fn the_queue_refuses_what_could_overflow_it_and_idle_connections_leave_it_room() {
     on_roce(|rig| {
-        let queue = rig.b.completions(SharedCompletionConfig::new(32, 96));
+        let queue = rig.b.completions(SharedCompletionConfig::new(32, 95));
         let (_memory, region) = rig.a.region(&[0; 8], Access::REMOTE_WRITE);
-        let mut connections: Vec<_> = (0..24).map(|_| rig.served(SMALL.complete_on(&queue))).collect();
+        let mut connections: Vec<_> = (0..23).map(|_| rig.served(SMALL.complete_on(&queue))).collect();
         let node = &mut rig.b;
         let refused = node.device.create_queue_pair(&node.domain, &node.address, SMALL.complete_on(&queue));
-        assert!(matches!(refused.on(&node.card), Err(Error::OutOfRange { requested: 100, maximum: 96, .. })));
+        assert!(matches!(refused.on(&node.card), Err(Error::OutOfRange { requested: 96, maximum: 95, .. })));
 
         // Each leaves silent requests behind, and falls idle.
         let write = || Request::write(b"x", region.remote());
@@ -108,11 +108,11 @@ fn the_queue_refuses_what_could_overflow_it_and_idle_connections_leave_it_room()
         for (a, _) in &mut connections {
             (0..4).for_each(|_| a.post(Request::send(b"m")).unwrap());
         }
-        assert_eq!(rig.all(&queue).len(), 96 + posted);
+        assert_eq!(rig.all(&queue).len(), 92 + posted);
 
         // All the room comes back with those that had it.
         connections.clear();
-        let (_a, mut b) = rig.served(SMALL.receive_depth(96).send_depth(64).complete_on(&queue));
+        let (_a, mut b) = rig.served(SMALL.receive_depth(95).send_depth(64).complete_on(&queue));
         assert_eq!((0..64).filter_map(|_| b.post(write()).ok()).count(), 32);
     });
 }

@@ -69,6 +69,11 @@ pub struct Span {
 }
 
 impl Span {
+    #[inline(always)]
+    pub(crate) fn sum(spans: &[Self]) -> u64 {
+        spans.iter().map(|span| u64::from(span.length)).sum()
+    }
+
     /// The card would take a length of 0 for 2 GiB, so an empty span has no segment.
     #[inline(always)]
     pub(crate) fn segment(self) -> Option<DataSegment> {

@@ -1,9 +1,5 @@
 //! How a request ended.
 
-use mlx_regs::completion::CompletionEntry;
-
-use crate::dma::Slot;
-use crate::queue::Stamp;
 use crate::rdma::{Buffer, Failure, Gid};
 
 /// The end of one request or receive. Those of one kind end in the order of their posting, except on
@@ -36,22 +32,6 @@ impl Completion {
     pub(super) fn of(self, queue_pair: u32, cookie: Option<u64>) -> Self {
         Self { cookie, queue_pair, ..self }
     }
-}
-
-/// The words of a CQE that mean something to a queue pair, each read exactly once.
-#[inline(always)]
-pub(super) fn essentials(slot: &Slot<CompletionEntry>, stamp: Stamp) -> CompletionEntry {
-    macro_rules! words {
-        ($($offset:literal)*) => {{
-            let mut words = [0; CompletionEntry::SIZE / 4];
-            $(words[$offset / 4] = slot.word::<$offset>().to_be();)*
-            words
-        }};
-    }
-    let mut words = words!(0x10 0x14 0x18 0x1c 0x20 0x24 0x2c 0x34 0x38);
-    let [.., last] = &mut words;
-    *last = stamp.0.to_be();
-    zerocopy::transmute!(words)
 }
 
 /// What a request did.

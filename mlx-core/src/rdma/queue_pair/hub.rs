@@ -6,9 +6,6 @@ use core::future::poll_fn;
 use core::sync::atomic::{AtomicBool, Ordering};
 use core::task::Poll;
 
-use mlx_regs::completion::CompletionEntry;
-
-use super::completion::essentials;
 use super::life::{Departures, Watch};
 use super::numbered::Numbered;
 use super::received::Received;
@@ -21,9 +18,12 @@ use crate::dma::{Lease, Platform, PrivateBox, Shared, Use};
 use crate::hal::Hal;
 use crate::interrupt::Interrupt;
 use crate::operation::poll_again;
-use crate::queue::{Completions, Function, Reporter};
+use crate::queue::{Completions, Entry, Function, Reporter};
 use crate::rdma::Completion;
 use crate::{Error, EventQueue, MemoryNeeds, QueueError, QueueId};
+
+/// A receive is free to be posted again just before the card hears that its entry is.
+pub(super) const SPARE: usize = 1;
 
 pub(crate) type SharedReceived = Shared<TryLock<Received>>;
 
@@ -71,36 +71,83 @@ impl Member {
 
     /// The SRQ that `entry` belongs to, if any.
     #[inline(always)]
-    pub(super) fn shared_for(&self, entry: &CompletionEntry) -> Option<&SharedReceived> {
+    pub(super) fn shared_for(&self, entry: Entry<'_>) -> Option<&SharedReceived> {
         match &self.intake {
-            Some(Intake::Shared(shared)) if !Sent::is_for(entry) => Some(shared),
+            Some(Intake::Shared(shared)) if !entry.is_of_send() => Some(shared),
             _ => None,
         }
     }
 
-    /// For an entry that is not an SRQ's. Adds the blocks that it frees to `freed`.
-    #[inline(always)]
-    fn complete(
-        &mut self,
-        hal: &impl Hal,
-        entry: &CompletionEntry,
-        freed: &mut u32,
-    ) -> Result<Option<Completion>, QueueError> {
+    /// Retires what `entry` completes, as [`complete`] does. Adds the send blocks that this frees to `freed`.
+    #[inline(never)]
+    fn complete(&mut self, hal: &impl Hal, entry: Entry<'_>, number: u32, freed: &mut u32) -> Ended {
+        if let Some(shared) = self.shared_for(entry) {
+            // If it is locked, another CQ is being polled for the same SRQ.
+            let Some(mut received) = shared.try_lock() else { return Ok((None, false)) };
+            return received.complete(hal, entry, number).map(|completion| (Some(completion), true));
+        }
+        if self.handle.is_dropped() {
+            return Ok((None, true));
+        }
         self.failure.map_or(Ok(()), Err)?;
-        let ended = check_format(entry).and_then(|()| match (&mut self.sent, &mut self.intake) {
-            (Some(sent), _) if Sent::is_for(entry) => {
-                let tail = sent.tail();
-                let ended = sent.complete(hal, entry);
-                *freed += sent.tail().wrapping_sub(tail);
-                ended
-            }
-            (_, Some(Intake::Own(received))) => received.complete(hal, entry).map(Some),
-            _ => Err(QueueError::Corrupt { field: "opcode", value: entry.opcode().0.into() }),
-        });
+        let tail = |sent: &Option<Sent>| sent.as_ref().map_or(0, Sent::tail);
+        let (before, own) = (tail(&self.sent), self.intake.as_mut().and_then(Intake::own));
+        let ended = complete(self.sent.as_mut(), own, hal, entry, number);
+        *freed += tail(&self.sent).wrapping_sub(before);
         ended.inspect_err(|&error| {
             self.failure = Some(error);
             self.sent.iter().for_each(|sent| sent.stop(error));
         })
+    }
+
+    /// The same for what succeeds and needs nothing more done.
+    #[inline(always)]
+    fn complete_plain(&mut self, hal: &impl Hal, entry: Entry<'_>, number: u32) -> Option<(Completion, u32)> {
+        if self.failure.is_some() {
+            return None;
+        }
+        if entry.is_of_send() {
+            let sent = self.sent.as_mut()?;
+            let (before, completion) = (sent.tail(), sent.complete_plain(entry)?);
+            return Some((completion, sent.tail().wrapping_sub(before)));
+        }
+        let completion = match self.intake.as_mut()? {
+            Intake::Own(received) => received.complete_message(hal, entry, number, false),
+            Intake::Shared(shared) => shared.try_lock()?.complete_message(hal, entry, number, true),
+        };
+        Some((completion?, 0))
+    }
+
+    #[inline(always)]
+    fn cookie(&self) -> Option<u64> {
+        (!self.handle.is_dropped()).then_some(self.cookie)
+    }
+}
+
+impl Intake {
+    pub(super) fn own(&mut self) -> Option<&mut Received> {
+        if let Self::Own(received) = self { Some(received) } else { None }
+    }
+}
+
+/// What there is to report, and whether the entry is done with.
+type Ended = Result<(Option<Completion>, bool), QueueError>;
+
+/// Retires what `entry` completes, on one of a queue pair's own rings. If it cannot be true, nothing changes.
+pub(super) fn complete(
+    sent: Option<&mut Sent>,
+    received: Option<&mut Received>,
+    hal: &impl Hal,
+    entry: Entry<'_>,
+    number: u32,
+) -> Ended {
+    entry.check_format()?;
+    match (sent, received) {
+        (Some(sent), _) if entry.is_of_send() => sent.complete(hal, entry),
+        (_, Some(received)) => {
+            received.complete(hal, entry, number).map(|completion| (Some(completion), true))
+        }
+        _ => Err(QueueError::Corrupt { field: "opcode", value: entry.opcode().0.into() }),
     }
 }
 
@@ -149,7 +196,8 @@ impl Hub {
         let departures = Departures::of(control)?;
         let Control { platform, function, .. } = control;
         let room = |entries: usize| Shared::new(platform, Room::new(entries as u32));
-        let rooms = receives.map(|receives| Ok::<_, Error>([room(entries - receives)?, room(receives)?]));
+        let rooms =
+            receives.map(|receives| Ok::<_, Error>([room(entries - receives - SPARE)?, room(receives)?]));
         let completions = reporter.completions(platform, function, entries)?;
         let hub = Self {
             function: function.clone(),
@@ -166,7 +214,7 @@ impl Hub {
     fn try_lock(&self) -> Option<Locked<'_>> {
         let mut locked = Locked { hub: self, state: self.state.try_lock()? };
         if self.has_leavers.load(Ordering::Relaxed) {
-            locked.see_leavers_off();
+            locked.state.see_leavers_off(self);
         }
         Some(locked)
     }
@@ -208,91 +256,66 @@ impl Hub {
 
     #[inline(always)]
     pub(super) fn give_back(&self, sends: u32, receives: u32) {
-        for (room, entries) in self.rooms.iter().flatten().zip([sends, receives]) {
-            if entries != 0 {
-                room.give_back(entries);
-            }
+        if let Some([for_sends, for_receives]) = &self.rooms {
+            for_sends.give_back(sends);
+            for_receives.give_back(receives);
         }
     }
 }
 
 impl Locked<'_> {
-    /// An entry that cannot be true is passed over, so that it stops only the queue pair that it names.
     #[inline(always)]
     fn poll(&mut self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
-        for _ in 0..self.state.completions.entries() {
-            let State { completions, members, counted } = &mut *self.state;
-            let Some(stamp) = completions.peek() else { break };
-            let entry = essentials(completions.entry(hal), stamp);
-            let (number, was_counted) = (entry.qpn(), *counted != 0);
-            // More may be posted as soon as a record is free, so the card must have its room first.
-            let mut take_entry = || {
-                *counted -= u32::from(was_counted);
-                completions.advance(1);
-                completions.publish(hal);
-            };
-            let Some(member) = members.get(number) else {
-                take_entry();
-                return Err(QueueError::Corrupt { field: "queue pair", value: number });
-            };
-            let cookie = (!member.handle.is_dropped()).then_some(member.cookie);
-            let ended = if let Some(shared) = member.shared_for(&entry) {
-                // Another CQ is being polled for the same SRQ.
-                let Some(mut received) = shared.try_lock() else { break };
-                take_entry();
-                check_format(&entry).and_then(|()| received.complete(hal, &entry).map(Some))
-            } else {
-                take_entry();
-                let mut freed = 0;
-                let ended = cookie.map_or(Ok(None), |_| member.complete(hal, &entry, &mut freed));
-                self.hub.give_back(freed, 0);
-                ended
-            };
-            if was_counted {
-                self.note_read(number);
-            }
-            if let Some(completion) = ended? {
-                return Ok(Some(completion.of(number, cookie)));
-            }
+        let State { completions, members, counted, .. } = &mut *self.state;
+        let Some(entry) = completions.ahead(hal, 0) else {
+            return self.hub.function.check_open().map(|()| None);
+        };
+        let number = entry.queue_pair();
+        if *counted == 0
+            && let Some(member) = members.get(number)
+            && let cookie @ Some(_) = member.cookie()
+            && let Some((completion, freed)) = member.complete_plain(hal, entry, number)
+        {
+            completions.pass(hal, entry.end());
+            self.hub.give_back(freed, 0);
+            return Ok(Some(completion.of(number, cookie)));
         }
-        self.hub.function.check_open().map(|()| None)
+        Self::poll_any(self.hub, &mut self.state, hal)
     }
 
+    /// An entry that cannot be true is passed over, so that it stops only the queue pair that it names.
     #[cold]
-    fn note_read(&mut self, number: u32) {
-        let Some(member) = self.state.members.get(number) else { return };
-        member.unread = member.unread.saturating_sub(1);
-        if member.unread == 0 && core::mem::take(&mut member.lingers) {
-            self.hub.departures.note(number);
+    #[inline(never)]
+    fn poll_any(hub: &Hub, state: &mut State, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
+        for _ in 0..state.completions.entries() {
+            let State { completions, members, counted } = state;
+            let Some(entry) = completions.ahead(hal, 0) else { break };
+            let (number, mut freed) = (entry.queue_pair(), 0);
+            let (cookie, ended) = match members.get(number) {
+                Some(member) => (member.cookie(), member.complete(hal, entry, number, &mut freed)),
+                None => (None, Err(QueueError::Corrupt { field: "queue pair", value: number })),
+            };
+            let is_done = !matches!(ended, Ok((_, false)));
+            if is_done {
+                completions.pass(hal, entry.end());
+            }
+            hub.give_back(freed, 0);
+            if is_done && *counted != 0 {
+                *counted -= 1;
+                state.note_read(hub, number);
+            }
+            match ended? {
+                (None, true) => {}
+                (completion, _) => return Ok(completion.map(|completion| completion.of(number, cookie))),
+            }
         }
-        if member.unread == 0 && member.handle.is_destroyed() {
-            self.see_off(number);
-        }
-    }
-
-    pub(super) fn member(&mut self, number: u32) -> Option<&mut Member> {
-        self.state.members.get(number).map(|member| &mut **member)
-    }
-
-    /// Counts the entries that have come since this was last done, so that each is looked at only once.
-    pub(super) fn count(&mut self, platform: &Platform) {
-        let State { completions, members, counted } = &mut *self.state;
-        while let Some(entry) = completions.ahead(&**platform, *counted) {
-            members.get(entry.qpn()).into_iter().for_each(|member| member.unread += 1);
-            *counted += 1;
-        }
-    }
-
-    /// How many entries of that queue pair are yet to be polled.
-    pub(super) fn unread(&mut self, platform: &Platform, number: u32) -> u32 {
-        self.count(platform);
-        self.member(number).map_or(0, |member| member.unread)
+        hub.function.check_open().map(|()| None)
     }
 
     /// Whether a queue pair has entries that are yet to be polled. If so, the device hears when they have been.
     pub(super) fn lingers(&mut self, platform: &Platform, number: u32) -> bool {
-        let lingers = !self.hub.closed.load(Ordering::Acquire) && self.unread(platform, number) != 0;
-        self.member(number).into_iter().for_each(|member| member.lingers = lingers);
+        let lingers = !self.hub.closed.load(Ordering::Acquire) && self.state.unread(platform, number) != 0;
+        self.state.member(number).into_iter().for_each(|member| member.lingers = lingers);
         lingers
     }
 
@@ -307,19 +330,16 @@ impl Locked<'_> {
         while let Some(entry) =
             done.state.completions.ahead(hal, done.seen).filter(|_| done.seen < done.state.counted)
         {
-            done.seen += 1;
-            let Some(member) = done.state.members.get(entry.qpn()).filter(|it| chosen(it, &entry)) else {
+            let number = entry.queue_pair();
+            let Some(member) = done.state.members.get(number).filter(|it| chosen(it, entry)) else {
+                done.seen += 1;
                 continue;
             };
-            let cookie = (!member.handle.is_dropped()).then_some(member.cookie);
-            let ended = match member.shared_for(&entry) {
-                Some(_) if check_format(&entry).is_err() => None,
-                Some(shared) => {
-                    shared.try_lock().and_then(|mut received| received.complete(hal, &entry).ok())
-                }
-                None => cookie.and_then(|_| member.complete(hal, &entry, &mut done.freed).ok()?),
-            };
-            ended.into_iter().for_each(|completion| report(completion.of(entry.qpn(), cookie)));
+            let (cookie, ended) = (member.cookie(), member.complete(hal, entry, number, &mut done.freed));
+            done.seen += u32::from(!matches!(ended, Ok((Some(_), false))));
+            if let Ok((Some(completion), _)) = ended {
+                report(completion.of(number, cookie));
+            }
         }
     }
 
@@ -331,16 +351,16 @@ impl Locked<'_> {
         mut member: Member,
         receives: usize,
     ) -> Result<(), Error> {
-        if let Some(old) = self.member(number) {
+        if let Some(old) = self.state.member(number) {
             if !old.handle.is_destroyed() {
                 return Err(Error::Implausible {
                     what: "queue pair number, still in use",
                     value: number.into(),
                 });
             }
-            self.count(platform);
-            self.extract(hal, &|_, entry| entry.qpn() == number, &mut drop);
-            self.remove(number);
+            self.state.count(platform);
+            self.extract(hal, &|_, entry| entry.queue_pair() == number, &mut drop);
+            self.state.remove(self.hub, number);
         }
         let reserved = self.hub.reserve(receives)?;
         member.reserved = reserved;
@@ -348,10 +368,44 @@ impl Locked<'_> {
             .and_then(|member| self.state.members.insert(platform, number, member))
             .inspect_err(|_| self.hub.give_back(0, reserved))
     }
+}
+
+impl State {
+    fn note_read(&mut self, hub: &Hub, number: u32) {
+        let Some(member) = self.members.get(number) else { return };
+        member.unread = member.unread.saturating_sub(1);
+        if member.unread == 0 && core::mem::take(&mut member.lingers) {
+            hub.departures.note(number);
+        }
+        if member.unread == 0 && member.handle.is_destroyed() {
+            self.see_off(hub, number);
+        }
+    }
+
+    pub(super) fn member(&mut self, number: u32) -> Option<&mut Member> {
+        self.members.get(number).map(|member| &mut **member)
+    }
+
+    /// Counts the entries that have come since this was last done, so that each is looked at only once.
+    pub(super) fn count(&mut self, platform: &Platform) {
+        let State { completions, members, counted } = self;
+        while let Some(entry) =
+            completions.ahead(&**platform, *counted).filter(|_| *counted < completions.entries())
+        {
+            members.get(entry.queue_pair()).into_iter().for_each(|member| member.unread += 1);
+            *counted += 1;
+        }
+    }
+
+    /// How many entries of that queue pair are yet to be polled.
+    pub(super) fn unread(&mut self, platform: &Platform, number: u32) -> u32 {
+        self.count(platform);
+        self.member(number).map_or(0, |member| member.unread)
+    }
 
     /// Frees what a queue pair had, now that the card has let go of it, and forgets it unless it has entries left
     /// to be polled. Returns whether it is forgotten.
-    fn see_off(&mut self, number: u32) -> bool {
+    fn see_off(&mut self, hub: &Hub, number: u32) -> bool {
         let Some(member) = self.member(number) else { return false };
         member.left_behind += member.sent.as_ref().map_or(0, Sent::room_taken);
         member.sent = None;
@@ -359,30 +413,30 @@ impl Locked<'_> {
         let platform = member.handle.platform().clone();
         let is_done = self.unread(&platform, number) == 0;
         if is_done {
-            self.remove(number);
+            self.remove(hub, number);
         }
         is_done
     }
 
-    fn remove(&mut self, number: u32) {
-        if let Some(member) = self.state.members.remove(number) {
+    fn remove(&mut self, hub: &Hub, number: u32) {
+        if let Some(member) = self.members.remove(number) {
             let sends = member.left_behind + member.sent.as_ref().map_or(0, Sent::room_taken);
-            self.hub.give_back(sends, member.reserved);
+            hub.give_back(sends, member.reserved);
         }
     }
 
     #[cold]
-    fn see_leavers_off(&mut self) {
-        self.hub.has_leavers.swap(false, Ordering::Acquire);
+    fn see_leavers_off(&mut self, hub: &Hub) {
+        hub.has_leavers.swap(false, Ordering::Acquire);
         let mut place = 0;
-        while let Some(found) = self.state.members.at(place) {
+        while let Some(found) = self.members.at(place) {
             let number = found.filter(|(_, member)| member.handle.is_destroyed()).map(|(number, _)| number);
-            place += usize::from(!number.is_some_and(|number| self.see_off(number)));
+            place += usize::from(!number.is_some_and(|number| self.see_off(hub, number)));
         }
     }
 }
 
-type Choice<'a> = dyn Fn(&Member, &CompletionEntry) -> bool + 'a;
+type Choice<'a> = dyn Fn(&Member, Entry<'_>) -> bool + 'a;
 
 /// Takes the entries that were completed out of turn out of the ring, as Linux does in `__mlx5_ib_cq_clean`, also
 /// if reporting one has panicked.
@@ -399,18 +453,10 @@ impl<H: Hal> Drop for Extracted<'_, H> {
     fn drop(&mut self) {
         let State { completions, members, counted } = self.state;
         *counted -= completions.remove(self.hal, self.seen, |entry| {
-            let member = members.get(entry.qpn()).filter(|member| (self.chosen)(member, entry));
+            let member = members.get(entry.queue_pair()).filter(|member| (self.chosen)(member, entry));
             member.map(|member| member.unread = member.unread.saturating_sub(1)).is_some()
         });
         self.hub.give_back(self.freed, 0);
-    }
-}
-
-#[inline(always)]
-pub(super) fn check_format(entry: &CompletionEntry) -> Result<(), QueueError> {
-    match entry.format() {
-        0 => Ok(()),
-        format => Err(QueueError::Corrupt { field: "format", value: format.into() }),
     }
 }
 
@@ -492,8 +538,8 @@ impl Drop for Seat {
         match self.hub.lock_briefly() {
             Some(mut locked) => {
                 // The card may have given the number out again, if this is dropped late.
-                if locked.member(self.number).is_some_and(|member| member.handle.is_destroyed()) {
-                    locked.see_off(self.number);
+                if locked.state.member(self.number).is_some_and(|member| member.handle.is_destroyed()) {
+                    locked.state.see_off(&self.hub, self.number);
                 }
             }
             None => self.hub.has_leavers.store(true, Ordering::Release),

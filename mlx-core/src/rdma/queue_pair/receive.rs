@@ -84,64 +84,83 @@ impl Receives {
         Ok((receives, received))
     }
 
-    /// The receives ever posted, which wraps.
-    #[inline(always)]
-    pub(crate) fn posted(&self) -> u32 {
-        self.records.head()
-    }
-
-    #[inline(always)]
-    fn admit(&self, data: &Data<'_>) -> Result<(), RdmaError> {
-        match data {
-            Data::List(spans) => {
-                RdmaError::check_count("spans", spans.len() as u64, self.shape.spans as u64)?
-            }
-            Data::Buffer(buffer) if !buffer.is_of(&self.platform) => return Err(RdmaError::WrongDomain),
-            _ => {}
-        }
-        if self.records.has_room() { Ok(()) } else { Err(RdmaError::Full) }
-    }
-
-    /// Writes a receive. The card is not told yet.
+    /// Writes a receive, and returns how many have ever been posted, which wraps. The card is not told yet.
     #[inline(always)]
     pub(crate) fn push(
         &mut self,
         hal: &impl Hal,
         id: u64,
-        Sink(mut data): Sink<'_>,
-    ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
-        if let Err(error) = self.admit(&data) {
-            return Err(Refused { error, returned: data.into_buffer() });
-        }
-        let mut entry_at = |ahead| self.records.vacant(ahead).map_or(0, |vacant| vacant.entry);
-        let link = self.shape.linked.then(|| (entry_at(0), entry_at(1)));
-        let (entry, key) = (link.map_or(self.posted(), |(entry, _)| entry.into()), self.buffer_key);
-        let (mut segment, mut left) = (entry.wrapping_mul(self.stride), self.stride);
-        let mut write = |bytes: Option<DataSegment>| {
-            if let Some(bytes) = bytes.filter(|_| left != 0) {
-                self.ring.slot(segment).write(bytes);
-                (segment, left) = (segment.wrapping_add(1), left - 1);
+        Sink(data): Sink<'_>,
+    ) -> Result<u32, Refused<Option<Buffer>, RdmaError>> {
+        match data {
+            Data::Inline(_) => self.write(id, &[], None),
+            Data::Span(span) => self.write(id, &[span], None),
+            Data::List(spans) => {
+                match RdmaError::check_count("spans", spans.len() as u64, self.shape.spans as u64) {
+                    Ok(()) => self.write(id, spans, None),
+                    Err(error) => Err(Refused { error, returned: None }),
+                }
             }
+            Data::Buffer(buffer) if !buffer.is_of(&self.platform) => {
+                Err(Refused { error: RdmaError::WrongDomain, returned: Some(buffer) })
+            }
+            Data::Buffer(mut buffer) => {
+                buffer.clean_all(hal);
+                let span = Span {
+                    address: buffer.address(),
+                    length: buffer.capacity() as u32,
+                    key: self.buffer_key,
+                };
+                self.write(id, &[span], Some(buffer))
+            }
+        }
+    }
+
+    /// `spans` fit a receive.
+    #[inline(always)]
+    fn write(
+        &mut self,
+        id: u64,
+        spans: &[Span],
+        buffer: Option<Buffer>,
+    ) -> Result<u32, Refused<Option<Buffer>, RdmaError>> {
+        let Some(mut vacancy) = self.records.vacancy() else {
+            return Err(Refused { error: RdmaError::Full, returned: buffer });
         };
-        write(link.map(|(_, next)| zerocopy::transmute!(*{ NextSegment::ZERO }.set_next_wqe_index(next))));
-        if self.shape.datagrams {
-            let address = self.headers + (self.records.end().index(entry) * HEADER) as u64;
-            write(Span { address, length: HEADER as u32, key }.segment());
-        }
-        match &mut data {
-            Data::Inline(_) => {}
-            Data::Span(span) => write(span.segment()),
-            Data::List(spans) => spans.iter().for_each(|span| write(span.segment())),
-            Data::Buffer(buffer) => {
-                let _ = buffer.set_len_uncleared(buffer.capacity());
-                buffer.clean(hal);
-                write(Span { address: buffer.address(), length: buffer.len() as u32, key }.segment());
+        if let (1, [span]) = (self.stride, spans)
+            && let Some(only) = span.segment()
+        {
+            self.ring.slot(vacancy.position()).write(only);
+        } else {
+            let entry = if self.shape.linked { vacancy.record().entry.into() } else { vacancy.position() };
+            let mut segment = entry.wrapping_mul(self.stride);
+            let end = segment.wrapping_add(self.stride);
+            let mut write = |bytes: Option<DataSegment>| {
+                if let Some(bytes) = bytes.filter(|_| segment != end) {
+                    self.ring.slot(segment).write(bytes);
+                    segment = segment.wrapping_add(1);
+                }
+            };
+            if self.shape.linked {
+                let next = vacancy.following().map_or(0, |free| free.entry);
+                write(Some(zerocopy::transmute!(*{ NextSegment::ZERO }.set_next_wqe_index(next))));
             }
+            if self.shape.datagrams {
+                let address = self.headers + (vacancy.index_of(entry) * HEADER) as u64;
+                write(Span { address, length: HEADER as u32, key: self.buffer_key }.segment());
+            }
+            spans.iter().for_each(|span| write(span.segment()));
+            write(Some(*{ DataSegment::ZERO }.set_lkey(self.end_of_list)));
         }
-        write(Some(*{ DataSegment::ZERO }.set_lkey(self.end_of_list)));
-        let room = data.len().try_into().unwrap_or(u32::MAX);
-        self.records.give(|record| (record.id, record.room, record.buffer) = (id, room, data.into_buffer()));
-        Ok(())
+        let room = Span::sum(spans).try_into().unwrap_or(u32::MAX);
+        Ok(vacancy.give(
+            #[inline(always)]
+            |record| {
+                (record.id, record.room) = (id, room);
+                // A vacant record has none, so there is nothing to drop.
+                core::mem::forget(core::mem::replace(&mut record.buffer, buffer));
+            },
+        ))
     }
 
     /// Reports every receive as flushed, and starts again from the first.

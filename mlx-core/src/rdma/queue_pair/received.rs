@@ -3,13 +3,14 @@
 use core::net::Ipv4Addr;
 
 use mlx_regs::address::ReceivedNetwork;
-use mlx_regs::completion::{CompletionEntry, CompletionOpcode};
+use mlx_regs::completion::CompletionOpcode;
 
 use super::completion::Landing;
 use super::receive::Shape;
 use crate::dma::handover::Taker;
 use crate::dma::{Platform, PrivateSlice, Region};
 use crate::hal::{DmaKind, Hal};
+use crate::queue::Entry;
 use crate::rdma::{Buffer, Completion, Failure, Gid, Message, Origin, Outcome};
 use crate::{Error, MemoryNeeds, QueueError};
 
@@ -38,6 +39,8 @@ pub(crate) struct Received {
     sorted: u32,
     /// A network header for each place, so that the caller's memory gets only the datagram.
     headers: Option<Region>,
+    /// The [kind](Entry::kind) of a message that has only its length to tell. No datagram is one.
+    usual: u32,
     roce: bool,
     pub(crate) landing: Landing,
 }
@@ -63,6 +66,7 @@ impl Received {
             by_entry: shape.linked.then(|| PrivateSlice::from_fn(platform, places, |_| None)).transpose()?,
             sorted: 0,
             headers: shape.datagrams.then(headers).transpose()?,
+            usual: if shape.datagrams { u32::MAX } else { Entry::plain(CompletionOpcode::RECEIVED) },
             roce,
             landing: Landing::default(),
         })
@@ -72,94 +76,129 @@ impl Received {
         self.headers.as_ref().map_or(0, Region::address)
     }
 
-    /// Retires the receive that `entry` completes. If it cannot be true, nothing changes.
-    #[inline(always)]
+    /// Retires the receive that `entry` completes, for that queue pair. If it cannot be true, nothing changes.
     pub(crate) fn complete(
         &mut self,
         hal: &impl Hal,
-        entry: &CompletionEntry,
+        entry: Entry<'_>,
+        queue_pair: u32,
     ) -> Result<Completion, QueueError> {
-        let index = if self.by_entry.is_some() { entry.wqe_counter().into() } else { self.oldest() };
-        let outcome = match entry.opcode() {
-            CompletionOpcode::RECEIVED
-            | CompletionOpcode::RECEIVED_IMMEDIATE
-            | CompletionOpcode::RECEIVED_INVALIDATE => Ok(Outcome::Received(self.message(index, entry)?)),
-            CompletionOpcode::RECEIVED_WRITE_IMMEDIATE => Ok(Outcome::Written(self.message(index, entry)?)),
-            CompletionOpcode::RECEIVE_ERROR => Err(Failure::of(entry, true)),
+        entry.check_format()?;
+        let (counter, linked) = (entry.counter(), self.by_entry.is_some());
+        let ended = match entry.opcode() {
+            CompletionOpcode::RECEIVE_ERROR => self.fail(hal, counter, Failure::of(&entry.whole(), true)),
+            _ if is_message(entry) => self.complete_message(hal, entry, queue_pair, linked),
             other => return Err(QueueError::Corrupt { field: "opcode", value: other.0.into() }),
         };
-        let length = if let Ok(Outcome::Received(message)) = outcome { message.length } else { 0 };
-        let (id, buffer) = self.retire(hal, index, length)?;
-        Ok(Completion::new(id, outcome, buffer))
+        let is_posted = |this: &mut Self| match &this.by_entry {
+            Some(by_entry) if this.sorted != 0 => {
+                by_entry.get(usize::from(counter)).is_some_and(Option::is_some)
+            }
+            _ => this.records.get(0).is_some(),
+        };
+        ended.ok_or_else(|| match is_posted(self) {
+            true => QueueError::Corrupt { field: "length", value: entry.bytes() },
+            false => QueueError::Corrupt { field: "receive counter", value: counter.into() },
+        })
+    }
+
+    /// The same, if it tells of a message and can be true. `linked` is whether this is a list.
+    #[inline(always)]
+    pub(crate) fn complete_message(
+        &mut self,
+        hal: &impl Hal,
+        entry: Entry<'_>,
+        queue_pair: u32,
+        linked: bool,
+    ) -> Option<Completion> {
+        // The usual message has its own copy of the rest, so that it pays for nothing else.
+        if entry.kind() == self.usual {
+            let message = Message {
+                length: entry.bytes(),
+                immediate: None,
+                invalidated: None,
+                queue_pair,
+                origin: None,
+            };
+            let (id, buffer) = self.retire(hal, linked.then_some(entry.counter()), message.length)?;
+            return Some(Completion::new(id, Ok(Outcome::Received(message)), buffer));
+        }
+        core::hint::cold_path();
+        if !is_message(entry) {
+            return None;
+        }
+        let (opcode, mut length, mut origin) = (entry.opcode(), entry.bytes(), None);
+        if self.headers.is_some() {
+            (length, origin) = (length.checked_sub(HEADER as u32)?, self.origin(entry));
+        }
+        let mut message = Message { length, immediate: None, invalidated: None, queue_pair, origin };
+        match opcode {
+            CompletionOpcode::RECEIVED => {}
+            CompletionOpcode::RECEIVED_INVALIDATE => message.invalidated = Some(entry.immediate()),
+            _ => message.immediate = Some(entry.immediate()),
+        }
+        let is_write = opcode == CompletionOpcode::RECEIVED_WRITE_IMMEDIATE;
+        let (id, buffer) =
+            self.retire(hal, linked.then_some(entry.counter()), if is_write { 0 } else { length })?;
+        Some(Completion::new(
+            id,
+            Ok(if is_write { Outcome::Written(message) } else { Outcome::Received(message) }),
+            buffer,
+        ))
+    }
+
+    fn fail(&mut self, hal: &impl Hal, entry: u16, failure: Failure) -> Option<Completion> {
+        let (id, buffer) = self.retire(hal, self.by_entry.is_some().then_some(entry), 0)?;
+        Some(Completion::new(id, Err(failure), buffer))
     }
 
     /// Reports every receive as flushed.
     pub(super) fn flush(&mut self, hal: &impl Hal, report: &mut dyn FnMut(Completion)) {
-        for index in 0..self.records.end().len() as usize {
-            if let Ok((id, buffer)) = self.retire(hal, index, 0) {
-                report(Completion::new(id, Err(Failure::flushed(true)), buffer));
-            }
+        let entries = 0..self.records.end().len();
+        entries.filter_map(|entry| self.fail(hal, entry as u16, Failure::flushed(true))).for_each(report);
+    }
+
+    /// Takes the receive at that entry of a list, or else the oldest, if it has room for `length` bytes.
+    #[inline(always)]
+    fn retire(&mut self, hal: &impl Hal, entry: Option<u16>, length: u32) -> Option<(u64, Option<Buffer>)> {
+        if let Some(entry) = entry
+            && (self.sorted != 0 || self.records.get(0)?.entry != entry)
+        {
+            self.bring_forward(entry, length)?;
         }
-    }
-
-    #[inline(always)]
-    fn oldest(&self) -> usize {
-        self.records.end().index(self.records.tail())
-    }
-
-    /// Takes the receive at that entry of a list, or else the oldest.
-    #[inline(always)]
-    fn retire(
-        &mut self,
-        hal: &impl Hal,
-        index: usize,
-        length: u32,
-    ) -> Result<(u64, Option<Buffer>), QueueError> {
-        let unknown = QueueError::Corrupt { field: "receive counter", value: index as u32 };
-        let take = |posted: &mut Posted| match length <= posted.room {
-            true => Ok((posted.id, posted.buffer.take())),
-            false => Err(QueueError::Corrupt { field: "length", value: length }),
-        };
-        let (id, mut buffer) = match &mut self.by_entry {
-            None => take(self.records.get(0).ok_or(unknown)?)?,
-            Some(by_entry) => {
-                while let Some(record) = self.records.get(self.sorted) {
-                    if let Some(place) = by_entry.get_mut(usize::from(record.entry)) {
-                        *place = Some(Posted { buffer: record.buffer.take(), ..*record });
-                    }
-                    self.sorted += 1;
-                }
-                let place = by_entry.get_mut(index).ok_or(unknown)?;
-                let taken = take(place.as_mut().ok_or(unknown)?)?;
-                (*place, self.sorted) = (None, self.sorted - 1);
-                self.records.get(0).into_iter().for_each(|freed| freed.entry = index as u16);
-                taken
-            }
-        };
-        self.records.release(1);
+        let take =
+            |posted: &mut Posted| (length <= posted.room).then(|| (1, (posted.id, posted.buffer.take())));
+        let (id, mut buffer) = self.records.take(0, take)?;
         if let Some(buffer) = &mut buffer {
-            let _ = buffer.set_len_uncleared(length as usize);
-            buffer.invalidate(hal);
+            buffer.note_received(hal, length);
         }
-        Ok((id, buffer))
+        Some((id, buffer))
     }
 
-    #[inline(always)]
-    fn message(&mut self, index: usize, entry: &CompletionEntry) -> Result<Message, QueueError> {
-        let (opcode, bytes) = (entry.opcode(), entry.byte_cnt());
-        let invalidating = opcode == CompletionOpcode::RECEIVED_INVALIDATE;
-        let header = if self.headers.is_some() { HEADER as u32 } else { 0 };
-        Ok(Message {
-            length: bytes.checked_sub(header).ok_or(QueueError::Corrupt { field: "length", value: bytes })?,
-            immediate: (opcode != CompletionOpcode::RECEIVED && !invalidating).then_some(entry.immediate()),
-            invalidated: invalidating.then_some(entry.immediate()),
-            queue_pair: entry.qpn(),
-            origin: if self.headers.is_some() { self.origin(index, entry) } else { None },
-        })
-    }
-
+    /// Puts the receive at that entry of a list into the oldest record, if it has room for `length` bytes. That
+    /// record then goes back to the poster, and names the entry as a free one.
     #[inline(never)]
-    fn origin(&mut self, index: usize, entry: &CompletionEntry) -> Option<Origin> {
+    fn bring_forward(&mut self, entry: u16, length: u32) -> Option<()> {
+        let by_entry = self.by_entry.as_deref_mut()?;
+        // Only as far as it takes, so that messages in order soon have the short way again.
+        while by_entry.get(usize::from(entry))?.is_none() {
+            let record = self.records.get(self.sorted)?;
+            *by_entry.get_mut(usize::from(record.entry))? =
+                Some(Posted { buffer: record.buffer.take(), ..*record });
+            self.sorted += 1;
+        }
+        let oldest = self.records.get(0)?;
+        *oldest = by_entry.get_mut(usize::from(entry))?.take_if(|found| length <= found.room)?;
+        self.sorted -= 1;
+        Some(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn origin(&mut self, entry: Entry<'_>) -> Option<Origin> {
+        let oldest = self.records.end().index(self.records.tail());
+        let (index, entry) =
+            (if self.by_entry.is_some() { entry.counter().into() } else { oldest }, entry.whole());
         let header = self.headers.as_mut()?.slot::<[u8; HEADER]>(index * HEADER)?.read();
         // An IPv4 header fills the last 20 bytes.
         let [gid, own] = if self.roce && ReceivedNetwork(entry.sl() & 0b11) == ReceivedNetwork::IPV4 {
@@ -178,4 +217,10 @@ impl Received {
             service_level,
         })
     }
+}
+
+#[inline(always)]
+fn is_message(entry: Entry<'_>) -> bool {
+    let messages = CompletionOpcode::RECEIVED_WRITE_IMMEDIATE.0..=CompletionOpcode::RECEIVED_INVALIDATE.0;
+    messages.contains(&entry.opcode().0) && entry.check_format().is_ok()
 }

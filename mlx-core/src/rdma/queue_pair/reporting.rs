@@ -1,10 +1,8 @@
 //! Where a queue pair's requests and receives complete: on a CQ of its own, or on shared ones.
 
-use mlx_regs::completion::CompletionOpcode;
 use mlx_regs::doorbell::record;
 
-use super::completion::essentials;
-use super::hub::{HubHandle, Intake, Member, Seat, check_format};
+use super::hub::{HubHandle, Intake, Member, Seat, complete};
 use super::members::Members;
 use super::received::Received;
 use super::sent::Sent;
@@ -30,19 +28,16 @@ pub(super) type Unseated = (Option<Sent>, Option<Received>);
 
 impl Own {
     /// An entry that cannot be true stays where it is, so the error repeats until the reset.
+    #[cold]
     #[inline(never)]
-    fn poll_any(&mut self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
+    fn poll_any(&mut self, hal: &impl Hal, number: u32) -> Result<Option<Completion>, QueueError> {
         // Each turn retires a request, so this ends.
-        while let Some(stamp) = self.completions.peek().filter(|_| !self.stale) {
-            let entry = essentials(self.completions.entry(hal), stamp);
-            let completion = check_format(&entry).and_then(|()| match &mut self.received {
-                _ if Sent::is_for(&entry) => self.sent.complete(hal, &entry),
-                Some(received) => received.complete(hal, &entry).map(Some),
-                None => Err(QueueError::Corrupt { field: "opcode", value: entry.opcode().0.into() }),
-            });
-            let completion = completion.inspect_err(|&error| self.sent.stop(error))?;
-            self.completions.advance(1);
-            self.completions.publish(hal);
+        while let Some(entry) = self.completions.ahead(hal, 0).filter(|_| !self.stale) {
+            let ended = complete(Some(&mut self.sent), self.received.as_mut(), hal, entry, number);
+            let (completion, is_done) = ended.inspect_err(|&error| self.sent.stop(error))?;
+            if is_done {
+                self.completions.pass(hal, entry.end());
+            }
             if completion.is_some() {
                 return Ok(completion);
             }
@@ -56,19 +51,24 @@ impl<H: Hal> UntypedQueuePair<H> {
     pub(crate) fn poll(&mut self) -> Result<Option<Completion>, QueueError> {
         let (pair, hal) = (&mut *self.pair, &*self.hal);
         let own = pair.own.as_mut().ok_or(QueueError::CompletesElsewhere)?;
-        let Some(stamp) = own.completions.peek() else {
+        let named = |completion: Completion| completion.of(pair.sends.number, Some(pair.settings.cookie));
+        if let Some(completion) = own.sent.complete_implied() {
+            return Ok(Some(named(completion)));
+        }
+        let Some(entry) = own.completions.ahead(hal, 0) else {
             return pair.domain.function.check_open().map(|()| None);
         };
-        let (number, cookie) = (pair.sends.number, Some(pair.settings.cookie));
-        if stamp.fields().opcode() == CompletionOpcode::SENT
-            && stamp.fields().format() == 0
-            && let Some(completion) = own.sent.complete_plain(stamp.fields().wqe_counter())
-        {
-            own.completions.advance(1);
-            own.completions.publish(hal);
-            return Ok(Some(completion.of(number, cookie)));
+        if let Some(completion) = own.sent.complete_plain(entry) {
+            own.completions.pass(hal, entry.end());
+            return Ok(Some(named(completion)));
         }
-        Ok(own.poll_any(hal)?.map(|completion| completion.of(number, cookie)))
+        if let Some(received) = &mut own.received
+            && let Some(completion) = received.complete_message(hal, entry, pair.sends.number, false)
+        {
+            own.completions.pass(hal, entry.end());
+            return Ok(Some(named(completion)));
+        }
+        Ok(own.poll_any(hal, pair.sends.number)?.map(named))
     }
 
     pub(crate) fn arm(&mut self, solicited_only: bool) -> Result<bool, QueueError> {
@@ -143,7 +143,7 @@ impl Pair {
                 }
             };
         if let Some(own) = &mut self.own {
-            while let Ok(Some(completion)) = own.poll_any(hal) {
+            while let Ok(Some(completion)) = own.poll_any(hal, number) {
                 report(completion);
             }
             restart(Some(&mut own.sent), own.received.as_mut(), &mut report);
@@ -152,17 +152,16 @@ impl Pair {
         }
         for seat in self.seats.iter().flatten() {
             let mut hub = seat.hub.lock(platform).await?;
-            if hub.unread(platform, number) != 0 {
+            if hub.state.unread(platform, number) != 0 {
                 hub.extract(
                     hal,
-                    &|it, entry| entry.qpn() == number && it.shared_for(entry).is_none(),
+                    &|it, entry| entry.queue_pair() == number && it.shared_for(entry).is_none(),
                     &mut report,
                 );
             }
-            if let Some(Member { sent, intake, failure, .. }) = hub.member(number) {
+            if let Some(Member { sent, intake, failure, .. }) = hub.state.member(number) {
                 *failure = None;
-                let received = if let Some(Intake::Own(received)) = intake { Some(received) } else { None };
-                restart(sent.as_mut(), received, &mut report);
+                restart(sent.as_mut(), intake.as_mut().and_then(Intake::own), &mut report);
             }
         }
         self.sends.ring.record::<{ record::SEND_POSTED }>().release(0);
@@ -173,7 +172,7 @@ impl Pair {
     /// Fails if anything from before a reset is yet to be polled, which would pass for the new peer's.
     pub(super) async fn check_fresh(&mut self, hal: &impl Hal, platform: &Platform) -> Result<(), Error> {
         for seat in self.seats.iter().flatten() {
-            if seat.hub.lock(platform).await?.unread(platform, self.sends.number) != 0 {
+            if seat.hub.lock(platform).await?.state.unread(platform, self.sends.number) != 0 {
                 return Err(RdmaError::CompletionsPending.into());
             }
         }

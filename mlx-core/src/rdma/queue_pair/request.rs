@@ -16,16 +16,6 @@ pub(crate) enum Data<'a> {
 
 impl Data<'_> {
     #[inline(always)]
-    pub(crate) fn len(&self) -> u64 {
-        match self {
-            Self::Inline(bytes) => bytes.len() as u64,
-            Self::Span(span) => span.length.into(),
-            Self::List(spans) => spans.iter().map(|span| u64::from(span.length)).sum(),
-            Self::Buffer(buffer) => buffer.len() as u64,
-        }
-    }
-
-    #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
         if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
     }
@@ -87,53 +77,63 @@ pub(crate) enum Target<'a> {
 #[must_use]
 #[doc(alias = "WR")]
 pub struct Request<'a, S> {
+    pub(crate) head: Head<'a>,
+    pub(crate) data: Data<'a>,
+    service: PhantomData<S>,
+}
+
+/// All of a request but its data.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Head<'a> {
     pub(crate) opcode: SendOpcode,
     pub(crate) immediate: u32,
     pub(crate) target: Target<'a>,
-    pub(crate) data: Data<'a>,
     pub(crate) id: u64,
     pub(crate) signalled: bool,
     pub(crate) solicited: bool,
     pub(crate) fenced: bool,
-    service: PhantomData<S>,
+}
+
+impl Head<'_> {
+    /// With the control segment.
+    #[inline(always)]
+    pub(crate) fn segments(&self) -> usize {
+        match self.target {
+            Target::Peer => 1,
+            Target::Memory(_) => 2,
+            Target::Word { .. } | Target::Datagram(_) => 4,
+        }
+    }
 }
 
 impl<'a, S> Request<'a, S> {
     #[inline(always)]
     fn new(opcode: SendOpcode, immediate: u32, target: Target<'a>, data: Data<'a>) -> Self {
-        let service = PhantomData;
-        Self {
-            opcode,
-            immediate,
-            target,
-            data,
-            id: 0,
-            signalled: true,
-            solicited: false,
-            fenced: false,
-            service,
-        }
+        let head =
+            Head { opcode, immediate, target, id: 0, signalled: true, solicited: false, fenced: false };
+        Self { head, data, service: PhantomData }
     }
 
     /// The number that its completion carries. The default is 0.
     #[inline(always)]
     pub fn id(mut self, id: u64) -> Self {
-        self.id = id;
+        self.head.id = id;
         self
     }
 
     /// With `false`, it has a completion only if it fails; a later one's success implies its own.
-    /// A request with a buffer or a result to return has a completion regardless.
+    /// A request with a buffer or a result to return has a completion regardless, though in a batch the card then
+    /// writes one CQE for all the buffers that were sent.
     #[inline(always)]
     pub fn signalled(mut self, signalled: bool) -> Self {
-        self.signalled = signalled;
+        self.head.signalled = signalled;
         self
     }
 
     /// Wakes a receiver that has asked to be woken by solicited messages only.
     #[inline(always)]
     pub fn solicited(mut self) -> Self {
-        self.solicited = true;
+        self.head.solicited = true;
         self
     }
 }
@@ -195,7 +195,7 @@ impl<'a> Request<'a, Reliable> {
     /// Holds it back until earlier reads and atomic operations have completed.
     #[inline(always)]
     pub fn fenced(mut self) -> Self {
-        self.fenced = true;
+        self.head.fenced = true;
         self
     }
 }

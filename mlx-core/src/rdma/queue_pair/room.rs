@@ -14,7 +14,7 @@ impl Room {
     }
 
     /// Returns how many are left, or if it fails, how many there are.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&self, entries: u32) -> Result<u32, u32> {
         self.free.fetch_update(AcqRel, Acquire, |free| free.checked_sub(entries)).map(|free| free - entries)
     }
@@ -22,6 +22,8 @@ impl Room {
     /// The card must know already that they have been read.
     #[inline]
     pub(crate) fn give_back(&self, entries: u32) {
-        self.free.fetch_add(entries, Release);
+        if entries != 0 {
+            self.free.fetch_add(entries, Release);
+        }
     }
 }

@@ -6,11 +6,11 @@ use mlx_regs::transport::{AtomicSegment, Fence, InlineSegment};
 use mlx_regs::work_request::{BLOCK_SIZE, ControlSegment, SEGMENT_SIZE, SendOpcode};
 use zerocopy::IntoBytes;
 
-use super::request::{Data, Target};
+use super::request::{Data, Head, Target};
 use super::room::Room;
-use super::sent::{self, Common, KEPT_BETWEEN, Kind, Record, Sent};
+use super::sent::{self, BUFFER_BETWEEN, Common, KEPT_BETWEEN, Kind, Record, Sent};
 use super::ticket::Ticket;
-use super::writer::{BLOCK_SEGMENTS, Block, FIRST_INLINE, Writer};
+use super::writer::{self, Block, FIRST_INLINE, Writer};
 use crate::dma::handover::{self, Giver};
 use crate::dma::try_lock::TryLock;
 use crate::dma::{Platform, Ring, Shared, Use};
@@ -68,6 +68,14 @@ pub(crate) fn both_fences(one: Fence, other: Fence) -> Fence {
     }
 }
 
+/// Why a request is refused, in a form that the compiler can tell from success without looking.
+enum Lack {
+    Room,
+    Atomics,
+    /// For a datagram of that many bytes.
+    Mtu(u64),
+}
+
 /// Where the next request goes. It is a copy, so that a run of requests can keep it in registers, and is good
 /// for its own ring until that is committed to or restarted.
 #[derive(Clone, Copy)]
@@ -76,18 +84,9 @@ pub(crate) struct Cursor {
     /// The blocks before it are known to be free. It may lie behind the head.
     limit: u32,
     /// What the next request's [`Record::after`] is.
-    after: u32,
-    fence: Fence,
-    /// The last request's control segment without its immediate. As bytes, it would not stay in registers.
-    last: [u32; 3],
-}
-
-impl Cursor {
-    #[inline(always)]
-    pub(crate) fn last(&self) -> ControlSegment {
-        let [first, second, third] = self.last;
-        zerocopy::transmute!([first, second, third, 0])
-    }
+    pub(crate) after: u32,
+    /// The last request's control segment, for a lone one. A run of them never looks at it, and so does not keep it.
+    pub(crate) last: ControlSegment,
 }
 
 /// Positions count blocks, and wrap.
@@ -95,12 +94,14 @@ pub(crate) struct Sends {
     /// An alias of the one that `records` keeps.
     pub(crate) ring: Ring,
     pub(crate) number: u32,
+    /// The second word of a control segment that has only that number.
+    named: u32,
     records: Giver<Record, Common>,
     after: u32,
-    /// What the next request must wait for.
-    fence: Fence,
-    /// How many silent blocks in a row call for a hidden completion.
-    most_silent: u16,
+    /// The position of a request that must wait for the one before it, once it is written, and for what.
+    fence: Option<(u32, Fence)>,
+    /// How many silent blocks in a row can do without a hidden completion.
+    most_silent: u32,
     /// In a shared CQ. Each request takes some, so a cursor knows of no free blocks: `ahead` is 0, and else all ones.
     room: Option<Shared<Room>>,
     ahead: u32,
@@ -135,10 +136,11 @@ impl Sends {
             // SAFETY: `records` keeps the ring, and only its tail is used through that.
             ring: unsafe { records.end().common().ring.alias() },
             number: 0,
+            named: 0,
             records,
             after: 0,
-            fence: Fence::NONE,
-            most_silent: (blocks / 2) as u16,
+            fence: None,
+            most_silent: blocks as u32 / 2 - 1,
             room: None,
             ahead: u32::MAX,
             most_segments,
@@ -147,7 +149,7 @@ impl Sends {
             has_atomics: atomics.is_some(),
             platform: platform.clone(),
         };
-        Ok((sends, Sent(taker)))
+        Ok((sends, Sent { records: taker, implied: 0 }))
     }
 
     /// Has each request take room in a shared CQ, an entry for each of its blocks.
@@ -167,8 +169,12 @@ impl Sends {
     /// Requests that are written from here count once it is [committed](Self::commit).
     #[inline(always)]
     pub(crate) fn cursor(&self) -> Cursor {
-        let Self { after, fence, .. } = *self;
-        Cursor { head: self.head(), limit: self.records.limit(self.ahead), after, fence, last: [0; 3] }
+        Cursor {
+            head: self.head(),
+            limit: self.records.limit(self.ahead),
+            after: self.after,
+            last: ControlSegment::ZERO,
+        }
     }
 
     /// Writes a request. The card is not told yet.
@@ -179,14 +185,105 @@ impl Sends {
         at: &mut Cursor,
         request: Request<'_, S>,
     ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
-        let Request { opcode, target, mut data, .. } = request;
-        let reading = opcode == SendOpcode::RDMA_READ;
-        if let Err(error) = self.admit(at, &target, &data, reading) {
-            return Err(Refused { error, returned: data.into_buffer() });
+        let Request { head, data, .. } = request;
+        // Where the operation is chosen at run time, this lets the two usual layouts each have constant offsets.
+        match head.target {
+            Target::Peer => self.push_data(hal, at, Head { target: Target::Peer, ..head }, data),
+            Target::Memory(to) => self.push_data(hal, at, Head { target: Target::Memory(to), ..head }, data),
+            _ => self.push_data(hal, at, head, data),
         }
-        let mut kind = if request.signalled { Kind::Signalled } else { Kind::Silent };
+    }
+
+    #[inline(always)]
+    fn push_data(
+        &mut self,
+        hal: &impl Hal,
+        at: &mut Cursor,
+        head: Head<'_>,
+        data: Data<'_>,
+    ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
+        let (header, reading) = (head.segments(), head.opcode == SendOpcode::RDMA_READ);
+        let kind = match head.target {
+            Target::Word { .. } => Kind::Atomic,
+            _ if head.signalled => Kind::Signalled,
+            _ => Kind::Silent,
+        };
+        let refused = |error| Err(Refused { error, returned: None });
+        // Each arm has its own copy of the rest, in which all that follows from its size is constant.
+        let written = match data {
+            Data::Inline(bytes) if (1..=FIRST_INLINE).contains(&bytes.len()) => {
+                self.write(at, &head, kind, (1, bytes.len() as u64), |writer| writer.inline(bytes))
+            }
+            Data::Inline([]) => self.write(at, &head, kind, (0, 0), |_| {}),
+            Data::Inline(bytes) => {
+                let (segments, count) = (writer::inline_segments(bytes), bytes.len() as u64);
+                if header + segments > self.most_segments {
+                    let most = (self.most_segments - header) * SEGMENT_SIZE - InlineSegment::SIZE;
+                    return refused(RdmaError::TooLarge { what: "inline bytes", count, most: most as u64 });
+                }
+                self.write(at, &head, kind, (segments, count), |writer| writer.inline(bytes))
+            }
+            Data::Span(span) => {
+                let size = ((span.length != 0).into(), span.length.into());
+                self.write(at, &head, kind, size, |writer| writer.span(span))
+            }
+            Data::List(spans) => {
+                let most =
+                    if reading { self.most_segments.min(MOST_READ_SEGMENTS) } else { self.most_segments };
+                RdmaError::check_count("spans", spans.len() as u64, (most - header) as u64)
+                    .or_else(refused)?;
+                let size = (spans.iter().filter(|span| span.length != 0).count(), Span::sum(spans));
+                self.write(at, &head, kind, size, |writer| spans.iter().for_each(|&span| writer.span(span)))
+            }
+            Data::Buffer(mut buffer) => {
+                if !buffer.is_of(&self.platform) {
+                    return Err(Refused { error: RdmaError::WrongDomain, returned: Some(buffer) });
+                }
+                let kind = match kind {
+                    _ if reading => Kind::Filling,
+                    Kind::Silent => Kind::SilentlySending,
+                    _ => Kind::Sending,
+                };
+                buffer.clean(hal);
+                let span =
+                    Span { address: buffer.address(), length: buffer.len() as u32, key: self.buffer_key };
+                let size = ((span.length != 0).into(), span.length.into());
+                return match self.write(at, &head, kind, size, |writer| writer.span(span)) {
+                    Ok(record) => {
+                        drop(record.buffer.replace(buffer));
+                        Ok(())
+                    }
+                    Err(lack) => Err(Refused { error: self.refusal(lack), returned: Some(buffer) }),
+                };
+            }
+        };
+        match written {
+            Ok(_) => Ok(()),
+            Err(lack) => refused(self.refusal(lack)),
+        }
+    }
+
+    /// `body` writes the data, in that many segments, which fit a request.
+    #[inline(always)]
+    fn write(
+        &mut self,
+        at: &mut Cursor,
+        head: &Head<'_>,
+        kind: Kind,
+        (segments, bytes): (usize, u64),
+        body: impl FnOnce(&mut Writer<'_>),
+    ) -> Result<&mut Record, Lack> {
+        match head.target {
+            Target::Word { .. } if !self.has_atomics => return Err(Lack::Atomics),
+            Target::Datagram(_) if bytes > self.longest_datagram.into() => return Err(Lack::Mtu(bytes)),
+            _ => {}
+        }
+        let blocks = writer::blocks(head.segments() + segments) as u8;
+        if !self.has_room(at, blocks) {
+            return Err(Lack::Room);
+        }
         let mut writer = Writer::new(&self.ring, at.head);
-        match target {
+        match head.target {
             Target::Peer => {}
             Target::Memory(place) => writer.remote(place),
             Target::Datagram(destination) => writer.bytes(destination.0.as_bytes()),
@@ -196,38 +293,17 @@ impl Sends {
                 writer
                     .bytes({ AtomicSegment::ZERO }.set_swap_add(swap_or_add).set_compare(compare).as_bytes());
                 writer.span(Span { address, length: size_of::<u64>() as u32, key: self.buffer_key });
-                kind = Kind::Atomic;
             }
         }
-        match &mut data {
-            Data::Inline(bytes) => writer.inline(bytes),
-            Data::Span(span) => writer.span(*span),
-            Data::List(spans) => spans.iter().for_each(|&span| writer.span(span)),
-            Data::Buffer(buffer) => {
-                buffer.clean(hal);
-                writer.span(Span {
-                    address: buffer.address(),
-                    length: buffer.len() as u32,
-                    key: self.buffer_key,
-                });
-                kind = if reading { Kind::Filling } else { Kind::Signalled };
-            }
-        }
+        body(&mut writer);
         let mut control = ControlSegment::ZERO;
-        control
-            .set_opcode(opcode)
-            .set_imm(request.immediate)
-            .set_solicited(request.solicited)
-            .set_fence(if request.fenced { both_fences(at.fence, Fence::READS) } else { at.fence });
-        writer.finish(control.set_queue_number(self.number).set_signalled(kind != Kind::Silent));
-        let record = self.record(at, request.id, kind, &control, Fence::NONE);
-        if kind != Kind::Silent {
-            record.buffer = data.into_buffer();
-        }
-        Ok(())
+        control.set_opcode(head.opcode).set_imm(head.immediate).set_solicited(head.solicited);
+        control.set_fence(if head.fenced { Fence::READS } else { Fence::NONE });
+        at.last = writer.finish(control.set_signalled(kind.is_signalled()), self.named);
+        Ok(self.record(at, head.id, kind, blocks))
     }
 
-    /// The same for one whose segments after the control segment are `parts`, each of whole segments.
+    /// The same as [`push`](Self::push), for one whose segments after the control segment are `parts`.
     pub(crate) fn push_raw(
         &mut self,
         at: &mut Cursor,
@@ -236,72 +312,36 @@ impl Sends {
     ) -> Result<(), RdmaError> {
         let segments = 1 + parts.iter().map(|part| part.len() / SEGMENT_SIZE).sum::<usize>();
         RdmaError::check_count("segments in a request", segments as u64, self.most_segments as u64)?;
-        self.check_room(at, segments)?;
+        let blocks = writer::blocks(segments) as u8;
+        if !self.has_room(at, blocks) {
+            return Err(self.refusal(Lack::Room));
+        }
         let mut writer = Writer::new(&self.ring, at.head);
         parts.iter().for_each(|part| writer.bytes(part));
         let mut control = ControlSegment::ZERO;
         control.set_opcode(request.opcode).set_opmod(request.modifier).set_imm(request.immediate);
-        control.set_fence(both_fences(at.fence, request.fence)).set_signalled(request.signalled);
-        writer.finish(control.set_queue_number(self.number));
+        control.set_fence(request.fence).set_signalled(request.signalled);
+        at.last = writer.finish(&mut control, self.named);
         let kind = if request.signalled { Kind::Keeping } else { Kind::SilentlyKeeping };
-        let record = self.record(at, request.id, kind, &control, request.next_fence);
+        let record = self.record(at, request.id, kind, blocks);
         record.closes = matches!(request.ticket, Some((_, true)));
         (record.keeps, record.ticket) = (request.keeps, request.ticket.map(|(ticket, _)| ticket));
-        if !request.signalled {
-            at.after |= KEPT_BETWEEN;
-        }
+        self.apply_fence(at.head);
+        self.fence = (request.next_fence != Fence::NONE).then_some((at.head, request.next_fence));
         Ok(())
     }
 
     #[inline(always)]
-    fn admit(
-        &mut self,
-        at: &Cursor,
-        target: &Target<'_>,
-        data: &Data<'_>,
-        reading: bool,
-    ) -> Result<(), RdmaError> {
-        let header = match target {
-            Target::Peer => 1,
-            Target::Memory(_) => 2,
-            Target::Word { .. } if !self.has_atomics => return Err(RdmaError::NoAtomics),
-            Target::Word { .. } | Target::Datagram(_) => 4,
-        };
-        let body = match data {
-            Data::Inline([]) => 0,
-            Data::Inline(bytes) if bytes.len() < FIRST_INLINE => 1,
-            Data::Inline(bytes) => {
-                let most = (self.most_segments - header) * SEGMENT_SIZE - InlineSegment::SIZE;
-                RdmaError::check_count("inline bytes", bytes.len() as u64, most as u64)?;
-                (bytes.len() + InlineSegment::SIZE).div_ceil(SEGMENT_SIZE)
-            }
-            Data::List(spans) => {
-                let most =
-                    if reading { self.most_segments.min(MOST_READ_SEGMENTS) } else { self.most_segments };
-                RdmaError::check_count("spans", spans.len() as u64, (most - header) as u64)?;
-                spans.len()
-            }
-            Data::Buffer(buffer) if !buffer.is_of(&self.platform) => return Err(RdmaError::WrongDomain),
-            Data::Span(_) | Data::Buffer(_) => 1,
-        };
-        if let Target::Datagram(_) = target {
-            RdmaError::check_count("bytes in a datagram", data.len(), self.longest_datagram.into())?;
-        }
-        self.check_room(at, header + body)
-    }
-
-    #[inline(always)]
-    fn check_room(&mut self, at: &Cursor, segments: usize) -> Result<(), RdmaError> {
-        let end = at.head.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS) as u32);
-        if at.limit.wrapping_sub(end) as i32 >= 0 || self.make_room(end) {
-            Ok(())
-        } else {
-            Err(self.refusal())
+    fn has_room(&mut self, at: &Cursor, blocks: u8) -> bool {
+        let end = at.head.wrapping_add(blocks.into());
+        at.limit.wrapping_sub(end) as i32 >= 0 || {
+            core::hint::cold_path();
+            self.make_room(end)
         }
     }
 
     /// Whether the blocks before `end` are free after all, and have their room in a shared CQ.
-    #[cold]
+    #[inline(always)]
     fn make_room(&mut self, end: u32) -> bool {
         if (self.records.limit(u32::MAX).wrapping_sub(end) as i32) < 0 {
             return false;
@@ -313,58 +353,98 @@ impl Sends {
             paid.store(end, Relaxed);
             // Silent requests keep their room until a later completion, which an idle connection never has.
             // So they get only half of it.
-            self.most_silent = if left < room.whole / 2 { 1 } else { (self.blocks() / 2) as u16 };
+            self.most_silent = if left < room.whole / 2 { 0 } else { self.blocks() as u32 / 2 - 1 };
         }
         true
     }
 
     #[cold]
-    fn refusal(&self) -> RdmaError {
-        let failure = self.records.end().common().failure.try_lock().and_then(|failure| *failure);
-        failure.map_or(RdmaError::Full, RdmaError::Queue)
+    fn refusal(&self, lack: Lack) -> RdmaError {
+        let failure = || self.records.end().common().failure.try_lock().and_then(|failure| *failure);
+        match lack {
+            Lack::Room => failure().map_or(RdmaError::Full, RdmaError::Queue),
+            Lack::Atomics => RdmaError::NoAtomics,
+            Lack::Mtu(count) => {
+                RdmaError::TooLarge { what: "bytes in a datagram", count, most: self.longest_datagram.into() }
+            }
+        }
     }
 
     /// For a request whose room has been checked.
     #[inline(always)]
-    fn record(
-        &mut self,
-        at: &mut Cursor,
-        id: u64,
-        kind: Kind,
-        control: &ControlSegment,
-        next_fence: Fence,
-    ) -> &mut Record {
-        let (position, blocks) = (at.head, control.segments().div_ceil(BLOCK_SEGMENTS as u8));
-        for later in 1..blocks {
-            // SAFETY: `check_room` found these blocks free.
+    fn record(&mut self, at: &mut Cursor, id: u64, kind: Kind, blocks: u8) -> &mut Record {
+        let position = at.head;
+        let mut continues = |later: u8| {
+            // SAFETY: `has_room` found these blocks free.
             unsafe { self.records.vacant_at(position.wrapping_add(later.into())) }.kind = Kind::Continuation;
+        };
+        // The compiler would unroll a plain loop, at a cost to the requests of two blocks.
+        match blocks {
+            0 | 1 => {}
+            2 => continues(1),
+            _ => (1..blocks).for_each(continues),
         }
         // SAFETY: as above.
         let record = unsafe { self.records.vacant_at(position) };
         (record.id, record.after, record.blocks, record.kind) = (id, at.after, blocks, kind);
         at.head = position.wrapping_add(blocks.into());
-        let [first, second, third, _]: [u32; 4] = zerocopy::transmute!(*control);
-        (at.fence, at.last) = (next_fence, [first, second, third]);
-        if !kind.is_silent() {
-            at.after = (at.head as u16).into();
-        }
+        at.after = match kind {
+            Kind::Silent => at.after,
+            Kind::SilentlySending => at.after | BUFFER_BETWEEN,
+            Kind::SilentlyKeeping => at.after | KEPT_BETWEEN,
+            _ => (at.head as u16).into(),
+        };
         record
+    }
+
+    /// A cursor for a run of requests, which has kept only its `head` and `after`. They have moved on.
+    pub(crate) fn resume(&mut self, head: u32, after: u32) -> Cursor {
+        let mut last = head.wrapping_sub(1);
+        // SAFETY: the run has written the records from the ring's head to its own.
+        while last != self.head() && unsafe { self.records.vacant_at(last) }.kind == Kind::Continuation {
+            last = last.wrapping_sub(1);
+        }
+        Cursor { head, limit: head, after, last: self.control(last) }
+    }
+
+    /// The control segment of a request that has been written.
+    fn control(&self, position: u32) -> ControlSegment {
+        zerocopy::transmute!(self.ring.slot::<Block>(position).bytes::<0, SEGMENT_SIZE>())
+    }
+
+    /// Changes the flags of a request that the card has not been told of.
+    fn amend(&self, position: u32, change: impl FnOnce(&mut ControlSegment) -> &mut ControlSegment) {
+        let control = *change(&mut self.control(position));
+        self.ring.slot::<Block>(position).write_bytes::<0, SEGMENT_SIZE>(zerocopy::transmute!(control));
+    }
+
+    /// Fences the request that must wait for the one before it, if it has been written before `head`. Done here, it
+    /// costs other requests nothing.
+    #[cold]
+    fn apply_fence(&mut self, head: u32) {
+        if let Some((position, fence)) =
+            self.fence.take_if(|(position, _)| head.wrapping_sub(*position) as i32 > 0)
+        {
+            self.amend(position, |control| control.set_fence(both_fences(control.fence(), fence)));
+        }
     }
 
     /// Takes on the requests before `at`.
     ///
-    /// Only a completion frees blocks, so a ring that filled with silent requests would stay full. Before
-    /// it can, this asks for one. The caller never sees it.
+    /// Only a completion frees blocks and returns buffers, so a ring that filled with silent requests would stay
+    /// full. Before it can, this asks for one. The caller never sees it.
     #[inline(always)]
     pub(crate) fn commit(&mut self, at: Cursor) {
-        (self.after, self.fence) = (at.after, at.fence);
-        let mut last = at.last();
-        if !last.signalled() && (at.head as u16).wrapping_sub(at.after as u16) >= self.most_silent {
-            let [_, _, flags, _]: [[u8; 4]; 4] = zerocopy::transmute!(*last.set_signalled(true));
-            self.ring.slot::<Block>(last.index().into()).write_bytes::<8, 4>(flags);
+        self.after = at.after;
+        let silent = u32::from((at.head as u16).wrapping_sub(at.after as u16));
+        if silent | at.after & BUFFER_BETWEEN > self.most_silent {
+            self.amend(at.last.index().into(), |control| control.set_signalled(true));
             self.after = (at.head as u16).into();
         }
-        // SAFETY: the cursor has moved only over blocks that `check_room` found free.
+        if self.fence.is_some() {
+            self.apply_fence(at.head);
+        }
+        // SAFETY: the cursor has moved only over blocks that `has_room` found free.
         unsafe { self.records.give_up_to(at.head) };
     }
 
@@ -392,12 +472,15 @@ impl Sends {
             report(completion);
         }
         paid.store(0, Relaxed);
-        (self.after, self.fence) = (0, Fence::NONE);
-        self.records.restart(&mut sent.0, |_| Record::default());
+        (self.after, self.fence) = (0, None);
+        self.records.restart(&mut sent.records, |_| Record::default());
     }
 
     /// Takes requests, now that the card does.
     pub(crate) fn open(&mut self) {
+        let [_, named, ..]: [u32; 4] =
+            zerocopy::transmute!(*{ ControlSegment::ZERO }.set_queue_number(self.number));
+        self.named = named;
         let end = self.records.end();
         end.common().failure.try_lock().into_iter().for_each(|mut failure| *failure = None);
         end.set_capacity(end.len());

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::AtomicU32;
 
-use mlx_regs::completion::{CompletionEntry, CompletionOpcode};
+use mlx_regs::completion::CompletionOpcode;
 
 use super::ticket::Ticket;
 use crate::QueueError;
@@ -10,16 +10,21 @@ use crate::dma::handover::{End, Taker};
 use crate::dma::try_lock::TryLock;
 use crate::dma::{Ring, Use};
 use crate::hal::Hal;
+use crate::queue::Entry;
 use crate::rdma::memory::domain::AtomicOrder;
 use crate::rdma::{Buffer, Completion, Failure, Outcome};
 
 /// What a request's completion must do.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Kind {
+    /// It has only its id to report.
+    Signalled,
+    /// It has a buffer that the card reads.
+    Sending,
     /// It is reported only if it fails.
     Silent,
-    /// It has only its id to report, and a buffer that the card has read, if any.
-    Signalled,
+    /// As `Sending`, but a later request's CQE stands for it.
+    SilentlySending,
     /// It has a buffer that the card writes.
     Filling,
     Atomic,
@@ -32,14 +37,16 @@ pub(super) enum Kind {
 }
 
 impl Kind {
+    /// Whether it asks for a CQE.
     #[inline(always)]
-    pub(super) fn is_silent(self) -> bool {
-        matches!(self, Self::Silent | Self::SilentlyKeeping)
+    pub(super) fn is_signalled(self) -> bool {
+        !matches!(self, Self::Silent | Self::SilentlySending | Self::SilentlyKeeping)
     }
 }
 
-/// In [`Record::after`]: a silent request since then keeps something.
+/// In [`Record::after`]: a silent request since then keeps something, or has a buffer to return.
 pub(super) const KEPT_BETWEEN: u32 = 1 << 16;
+pub(super) const BUFFER_BETWEEN: u32 = 1 << 17;
 
 /// One for each block of the ring. Only what its kind calls for counts, since a forgotten batch leaves things behind.
 #[derive(Default)]
@@ -79,98 +86,136 @@ pub(super) fn stop(end: &End<Record, Common>, reason: QueueError) {
     end.set_capacity(0);
 }
 
-pub(crate) struct Sent(pub(super) Taker<Record, Common>);
+pub(crate) struct Sent {
+    pub(super) records: Taker<Record, Common>,
+    /// The blocks of silent requests that are to be retired one by one, before the request that the next CQE names.
+    pub(super) implied: u32,
+}
 
 impl Sent {
-    /// Whether an entry is for a send ring.
-    #[inline(always)]
-    pub(crate) fn is_for(entry: &CompletionEntry) -> bool {
-        matches!(entry.opcode(), CompletionOpcode::SENT | CompletionOpcode::SEND_ERROR)
-    }
-
     /// The blocks ever retired, which wraps.
     #[inline(always)]
     pub(crate) fn tail(&self) -> u32 {
-        self.0.tail()
+        self.records.tail()
     }
 
     /// The room in a shared CQ that the requests not yet retired have taken.
     pub(crate) fn room_taken(&self) -> u32 {
-        self.0.end().common().paid.load(core::sync::atomic::Ordering::Relaxed).wrapping_sub(self.tail())
+        self.records.end().common().paid.load(core::sync::atomic::Ordering::Relaxed).wrapping_sub(self.tail())
     }
 
     pub(crate) fn stop(&self, reason: QueueError) {
-        stop(self.0.end(), reason);
+        stop(self.records.end(), reason);
     }
 
-    /// Retires a request that has succeeded and needs nothing done, and the silent ones before it.
+    /// Retires the next silent request, if a later one's CQE stands for it, and it has a buffer to return.
     #[inline(always)]
-    pub(crate) fn complete_plain(&mut self, counter: u16) -> Option<Completion> {
-        let tail = self.tail() as u16;
-        let ahead = u32::from(counter.wrapping_sub(tail));
-        let record = self.0.get(ahead).filter(|it| it.kind == Kind::Signalled && it.after == tail.into())?;
-        let (id, blocks, buffer) = (record.id, record.blocks, record.buffer.take());
-        self.0.release(ahead + u32::from(blocks));
-        Some(Completion::new(id, Ok(Outcome::Done), buffer))
+    pub(crate) fn complete_implied(&mut self) -> Option<Completion> {
+        let implied = &mut self.implied;
+        if *implied == 0 {
+            return None;
+        }
+        self.records.take(0, |record| {
+            (record.kind == Kind::SilentlySending).then(|| {
+                *implied = implied.wrapping_sub(record.blocks.into());
+                (record.blocks, Completion::new(record.id, Ok(Outcome::Done), record.buffer.take()))
+            })
+        })
     }
 
-    /// Retires the request that `entry` completes, and the silent ones before it. If it cannot be true, nothing
-    /// changes.
+    /// Retires what `entry` completes, if that has succeeded and needs nothing done, and the silent ones before it.
+    #[inline(always)]
+    pub(crate) fn complete_plain(&mut self, entry: Entry<'_>) -> Option<Completion> {
+        if entry.kind() != Entry::plain(CompletionOpcode::SENT) {
+            return None;
+        }
+        let tail = self.tail() as u16;
+        self.records.take(entry.counter().wrapping_sub(tail).into(), |record| {
+            let buffer = match record.kind {
+                _ if record.after != tail.into() => return None,
+                Kind::Signalled => None,
+                Kind::Sending => record.buffer.take(),
+                _ => return None,
+            };
+            Some((record.blocks, Completion::new(record.id, Ok(Outcome::Done), buffer)))
+        })
+    }
+
+    /// Retires the request that `entry` completes, and the silent ones before it; or only as far as one of those that
+    /// has a buffer. Also returns whether the entry is done with. If it cannot be true, nothing changes.
+    #[inline(never)]
     pub(crate) fn complete(
         &mut self,
         hal: &impl Hal,
-        entry: &CompletionEntry,
-    ) -> Result<Option<Completion>, QueueError> {
-        let failure = (entry.opcode() == CompletionOpcode::SEND_ERROR).then(|| Failure::of(entry, false));
-        self.retire(hal, entry.wqe_counter(), failure)
+        entry: Entry<'_>,
+    ) -> Result<(Option<Completion>, bool), QueueError> {
+        let (counter, failed) = (entry.counter(), entry.opcode() == CompletionOpcode::SEND_ERROR);
+        let corrupt = QueueError::Corrupt { field: "request counter", value: counter.into() };
+        let mut ahead = u32::from(counter.wrapping_sub(self.tail() as u16));
+        let &mut Record { kind, after, .. } = self.records.get(ahead).ok_or(corrupt)?;
+        if kind == Kind::Continuation || (after as u16).wrapping_sub(self.tail() as u16) as i16 > 0 {
+            return Err(corrupt);
+        }
+        self.implied = 0;
+        while ahead != 0 && after & (KEPT_BETWEEN | BUFFER_BETWEEN) != 0 {
+            let (blocks, earlier) = self.retire(hal, 0, Ok(Outcome::Done), !failed).ok_or(corrupt)?;
+            ahead = ahead.saturating_sub(blocks.into());
+            if earlier.is_some() {
+                self.implied = ahead;
+                return Ok((earlier, false));
+            }
+        }
+        let outcome = match kind {
+            _ if failed => Err(Failure::of(&entry.whole(), false)),
+            Kind::Atomic => Ok(Outcome::Fetched(self.fetched(counter).ok_or(corrupt)?)),
+            _ => Ok(Outcome::Done),
+        };
+        if let Err(Failure { syndrome, vendor_syndrome, .. }) = outcome {
+            self.stop(QueueError::Failed { syndrome, vendor_syndrome, request: counter });
+        }
+        Ok((self.retire(hal, ahead, outcome, !failed).ok_or(corrupt)?.1, true))
     }
 
     /// Retires the oldest request as flushed, if there is one.
     pub(super) fn flush(&mut self, hal: &impl Hal) -> Option<Completion> {
-        self.retire(hal, self.tail() as u16, Some(Failure::flushed(false))).ok()?
+        self.implied = 0;
+        self.retire(hal, 0, Err(Failure::flushed(false)), false)?.1
     }
 
+    /// Hands back the records up to the end of that request. Returns its blocks, and what it has to report. A key
+    /// counts as closed only on the word of a CQE that `has_succeeded`.
+    #[inline]
     fn retire(
         &mut self,
         hal: &impl Hal,
-        counter: u16,
-        failure: Option<Failure>,
-    ) -> Result<Option<Completion>, QueueError> {
-        let corrupt = QueueError::Corrupt { field: "request counter", value: counter.into() };
-        let ahead = u32::from(counter.wrapping_sub(self.tail() as u16));
-        let &mut Record { kind, after, .. } = self.0.get(ahead).ok_or(corrupt)?;
-        if kind == Kind::Continuation || (after as u16).wrapping_sub(self.tail() as u16) as i16 > 0 {
-            return Err(corrupt);
-        }
-        let outcome = match (failure, kind) {
-            (Some(failure @ Failure { syndrome, vendor_syndrome, .. }), _) => {
-                self.stop(QueueError::Failed { syndrome, vendor_syndrome, request: counter });
-                Err(failure)
+        ahead: u32,
+        outcome: Result<Outcome, Failure>,
+        has_succeeded: bool,
+    ) -> Option<(u8, Option<Completion>)> {
+        self.records.take(ahead, |record| {
+            let mut buffer = None;
+            match record.kind {
+                Kind::Sending | Kind::SilentlySending | Kind::Filling => buffer = record.buffer.take(),
+                Kind::Keeping | Kind::SilentlyKeeping => {
+                    if let Some(ticket) = record.ticket.take().filter(|_| record.closes && has_succeeded) {
+                        ticket.note_closed();
+                    }
+                    record.keeps = None;
+                }
+                _ => {}
             }
-            (None, Kind::Atomic) => Ok(Outcome::Fetched(self.fetched(counter).ok_or(corrupt)?)),
-            (None, _) => Ok(Outcome::Done),
-        };
-        for block in if after & KEPT_BETWEEN == 0 { ahead } else { 0 }..=ahead {
-            let keeps = |record: &&mut Record| matches!(record.kind, Kind::Keeping | Kind::SilentlyKeeping);
-            let Some(record) = self.0.get(block).filter(keeps) else { continue };
-            if let Some(ticket) = record.ticket.take().filter(|_| record.closes && outcome.is_ok()) {
-                ticket.note_closed();
+            if let (Kind::Filling, Some(buffer)) = (record.kind, &mut buffer) {
+                buffer.invalidate(hal);
             }
-            record.keeps = None;
-        }
-        let record = self.0.get(ahead).ok_or(corrupt)?;
-        let mut buffer = record.buffer.take().filter(|_| matches!(kind, Kind::Signalled | Kind::Filling));
-        if let (Kind::Filling, Some(buffer)) = (kind, &mut buffer) {
-            buffer.invalidate(hal);
-        }
-        let (id, blocks) = (record.id, record.blocks);
-        self.0.release(ahead + u32::from(blocks));
-        Ok((!kind.is_silent() || outcome.is_err()).then(|| Completion::new(id, outcome, buffer)))
+            let is_reported = record.kind.is_signalled() || buffer.is_some() || outcome.is_err();
+            let completion = is_reported.then(|| Completion::new(record.id, outcome, buffer));
+            Some((record.blocks, (record.blocks, completion)))
+        })
     }
 
     fn fetched(&self, counter: u16) -> Option<u64> {
-        let Common { ring, atomics, .. } = self.0.end().common();
-        let bytes = ring.tail_word(self.0.end().index(counter.into()))?;
+        let Common { ring, atomics, .. } = self.records.end().common();
+        let bytes = ring.tail_word(self.records.end().index(counter.into()))?;
         Some(match (*atomics)? {
             AtomicOrder::BigEndian => u64::from_be_bytes(bytes),
             AtomicOrder::Host => u64::from_ne_bytes(bytes),

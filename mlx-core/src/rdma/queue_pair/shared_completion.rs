@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::config::at_most;
-use super::hub::{Hub, Poller};
+use super::hub::{Hub, Poller, SPARE};
 use super::send::FEWEST_BLOCKS;
 use crate::dma::Platform;
 use crate::hal::Hal;
@@ -51,7 +51,8 @@ impl<'a> SharedCompletionConfig<'a> {
     }
 
     const fn wanted(&self) -> usize {
-        (if self.sends < FEWEST_BLOCKS { FEWEST_BLOCKS } else { self.sends }).saturating_add(self.receives)
+        let sends = if self.sends < FEWEST_BLOCKS { FEWEST_BLOCKS } else { self.sends };
+        sends.saturating_add(self.receives).saturating_add(if self.guarded { SPARE } else { 0 })
     }
 }
 

@@ -136,8 +136,8 @@ impl<H: Hal, S> SharedReceiveQueue<H, S> {
         if let Err(error) = state.domain.function.check_open() {
             return Err(Refused { error: error.into(), returned: sink.0.into_buffer() });
         }
-        state.receives.push(&*self.hal, id, sink)?;
-        state.receives.ring.announce::<{ record::RECEIVE_POSTED }>(&*self.hal, state.receives.posted());
+        let posted = state.receives.push(&*self.hal, id, sink)?;
+        state.receives.ring.announce::<{ record::RECEIVE_POSTED }>(&*self.hal, posted);
         Ok(())
     }
 
@@ -167,7 +167,7 @@ impl<H: Hal, S> SharedReceiveQueue<H, S> {
         let Some(mut hub) = completes_on.hub.lock_briefly().filter(|_| domain.is_forgotten()) else {
             return false;
         };
-        hub.count(received.platform());
+        hub.state.count(received.platform());
         hub.extract(
             hal,
             &|member, entry| member.shared_for(entry).is_some_and(|it| it.is(received)),

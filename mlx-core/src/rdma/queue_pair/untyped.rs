@@ -64,8 +64,8 @@ impl<H: Hal> UntypedQueuePair<H> {
         let pair = &mut *self.pair;
         let error = match (pair.domain.function.check_open(), &mut pair.receives) {
             (Ok(()), Receiving::Own(receives)) => {
-                receives.push(&*self.hal, id, sink)?;
-                pair.sends.ring.announce::<{ record::RECEIVE_POSTED }>(&*self.hal, receives.posted());
+                let posted = receives.push(&*self.hal, id, sink)?;
+                pair.sends.ring.announce::<{ record::RECEIVE_POSTED }>(&*self.hal, posted);
                 return Ok(());
             }
             (Ok(()), Receiving::Shared { .. }) => RdmaError::ReceivesAreShared,
@@ -122,25 +122,32 @@ impl<H: Hal> UntypedBatch<'_, H> {
 impl<H: Hal> Drop for UntypedBatch<'_, H> {
     #[inline(always)]
     fn drop(&mut self) {
-        let start = self.pair.sends.head();
-        if self.cursor.head == start {
-            return;
-        }
-        // The device may have been closed or reset meanwhile, and the doorbell be another queue pair's.
-        if self.pair.domain.function.condition() == Condition::Open {
-            self.pair.ring(self.hal, self.cursor, self.cursor.last().index() == start as u16);
-        } else {
-            self.pair.sends.commit(self.cursor);
-        }
+        self.pair.end_batch(self.hal, self.cursor.head, self.cursor.after);
     }
 }
 
 impl Pair {
+    /// It takes plain values, so that the batch can stay in registers.
+    #[inline(never)]
+    fn end_batch(&mut self, hal: &impl Hal, head: u32, after: u32) {
+        let start = self.sends.head();
+        if head == start {
+            return;
+        }
+        let cursor = self.sends.resume(head, after);
+        // The device may have been closed or reset meanwhile, and the doorbell be another queue pair's.
+        if self.domain.function.condition() == Condition::Open {
+            self.ring(hal, cursor, cursor.last.index() == start as u16);
+        } else {
+            self.sends.commit(cursor);
+        }
+    }
+
     /// Tells the card of the requests before `cursor`.
     #[inline(always)]
     fn ring(&mut self, hal: &impl Hal, cursor: Cursor, alone: bool) {
+        let last = cursor.last;
         self.sends.commit(cursor);
-        let last = cursor.last();
         self.sends.ring.announce::<{ record::SEND_POSTED }>(hal, cursor.head);
         let doorbell = last.as_bytes().first_chunk().map_or(0, |&bytes| u64::from_be_bytes(bytes));
         let Some(half) = self.blue_flame else {
@@ -148,8 +155,9 @@ impl Pair {
             return unsafe { self.doorbells.ring64::<{ offset::SEND }>(hal, doorbell) };
         };
         self.blue_flame = Some(half ^ BLUE_FLAME_BYTES);
-        let first = u32::from(last.index());
-        let block = |index: u32| self.sends.ring.slot::<Block>(first + index).bytes::<0, BLOCK_SIZE>();
+        let block = |index: u32| {
+            self.sends.ring.slot::<Block>(u32::from(last.index()) + index).bytes::<0, BLOCK_SIZE>()
+        };
         // SAFETY: as above; and the blocks are a copy of the request in the ring, and fit the half.
         unsafe {
             match last.segments() {

@@ -10,7 +10,7 @@ use crate::rdma::{RemoteRegion, Span};
 type Segment = [u8; SEGMENT_SIZE];
 pub(crate) type Block = [u8; BLOCK_SIZE];
 
-pub(super) const BLOCK_SEGMENTS: usize = BLOCK_SIZE / SEGMENT_SIZE;
+const BLOCK_SEGMENTS: usize = BLOCK_SIZE / SEGMENT_SIZE;
 /// The inline bytes that share a segment with their header.
 pub(super) const FIRST_INLINE: usize = SEGMENT_SIZE - InlineSegment::SIZE;
 
@@ -67,39 +67,40 @@ impl<'a> Writer<'a> {
 
     #[inline(always)]
     pub(super) fn inline(&mut self, bytes: &[u8]) {
-        #[derive(IntoBytes)]
-        #[repr(C)]
-        struct Start(InlineSegment, [u8; FIRST_INLINE]);
-
-        if bytes.is_empty() {
-            return;
-        }
         let header = *{ InlineSegment::ZERO }.set_inline(true).set_length(bytes.len() as u16);
-        match bytes.split_first_chunk() {
-            None => self.segment(zerocopy::transmute!(Start(header, padded(bytes)))),
-            Some((&start, rest)) => {
-                self.segment(zerocopy::transmute!(Start(header, start)));
-                self.ring.write_round((self.index() as usize).wrapping_mul(SEGMENT_SIZE), rest);
-                self.segments += rest.len().div_ceil(SEGMENT_SIZE) as u32;
-            }
+        let offset = self.segments as usize * SEGMENT_SIZE;
+        if offset < BLOCK_SIZE {
+            self.first.write_few(offset, header.as_bytes());
+        } else {
+            self.ring.slot(self.index().wrapping_mul(4)).write(header);
         }
+        if bytes.len() <= FIRST_INLINE && offset < BLOCK_SIZE {
+            self.first.write_few(offset + InlineSegment::SIZE, bytes);
+        } else {
+            self.ring
+                .write_few((self.index() as usize).wrapping_mul(SEGMENT_SIZE) | InlineSegment::SIZE, bytes);
+        }
+        self.segments += inline_segments(bytes) as u32;
     }
 
+    /// Writes the control segment: `control`, with the place and size of the request, and the queue that `named` names.
     #[inline(always)]
-    pub(super) fn finish(self, control: &mut ControlSegment) {
+    pub(super) fn finish(self, control: &mut ControlSegment, named: u32) -> ControlSegment {
         control.set_index(self.position as u16).set_segments(self.segments as u8);
-        self.first.write_bytes::<0, SEGMENT_SIZE>(zerocopy::transmute!(*control));
+        let [first, second, third, fourth]: [u32; 4] = zerocopy::transmute!(*control);
+        let words = [first, second | named, third, fourth];
+        self.first.write_bytes::<0, SEGMENT_SIZE>(zerocopy::transmute!(words));
+        zerocopy::transmute!(words)
     }
 }
 
-/// Fewer than 12 bytes, and zeros. Two loads that overlap cost less than a call of `memcpy`.
 #[inline(always)]
-fn padded(bytes: &[u8]) -> [u8; FIRST_INLINE] {
-    let word = |bytes: &[u8; 4]| u64::from(u32::from_le_bytes(*bytes));
-    let (low, high) = match (bytes.first_chunk(), bytes.first_chunk(), bytes.last_chunk()) {
-        (Some(&low), _, Some(last)) => (u64::from_le_bytes(low), word(last) >> (8 * (12 - bytes.len()))),
-        (_, Some(first), Some(last)) => (word(first) | word(last) << (8 * (bytes.len() - 4)), 0),
-        _ => (bytes.iter().rfold(0, |later, &byte| later << 8 | u64::from(byte)), 0),
-    };
-    zerocopy::transmute!([low as u32, (low >> 32) as u32, high as u32].map(u32::to_le_bytes))
+pub(super) const fn inline_segments(bytes: &[u8]) -> usize {
+    (bytes.len() + InlineSegment::SIZE + SEGMENT_SIZE - 1) >> SEGMENT_SIZE.ilog2()
+}
+
+/// The compiler sees through this, and not through `div_ceil`, that a short request takes one.
+#[inline(always)]
+pub(super) const fn blocks(segments: usize) -> usize {
+    (segments + BLOCK_SEGMENTS - 1) >> BLOCK_SEGMENTS.ilog2()
 }
