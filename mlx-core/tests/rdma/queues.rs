@@ -270,7 +270,7 @@ fn each_silent_buffer_of_a_batch_comes_back_in_order_also_before_a_failure() {
         let (memory, region) = rig.a.region(&[0; 20], Access::REMOTE_WRITE);
         for (shared, reset) in [(false, false), (true, false), (false, true), (true, true)] {
             let config = QueuePairConfig::reliable();
-            let (_a, mut b) = rig.served(if shared { config.complete_on(&queue) } else { config });
+            let (a, mut b) = rig.served(if shared { config.complete_on(&queue) } else { config });
             for failing in [None, Some(13)] {
                 let mut batch = b.batch().unwrap();
                 for id in 0..20 {
@@ -288,7 +288,7 @@ fn each_silent_buffer_of_a_batch_comes_back_in_order_also_before_a_failure() {
                 let mut ends = Vec::new();
                 if reset && failing.is_some() {
                     let (idle, left) = rig.b.reset(b);
-                    (ends, b) = (left, rig.b.device.connect(idle, _a.endpoint()).on(&rig.b.card).unwrap());
+                    (ends, b) = (left, rig.b.device.connect(idle, a.endpoint()).on(&rig.b.card).unwrap());
                 }
                 ends.extend(std::iter::from_fn(|| if shared { queue.poll() } else { b.poll() }.unwrap()));
                 let ends = ends
