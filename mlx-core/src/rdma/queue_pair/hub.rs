@@ -6,6 +6,7 @@ use core::future::poll_fn;
 use core::sync::atomic::{AtomicBool, Ordering};
 use core::task::Poll;
 
+use super::extended;
 use super::life::{Departures, Watch};
 use super::numbered::Numbered;
 use super::received::Received;
@@ -166,6 +167,8 @@ pub(crate) struct Hub {
 pub(crate) struct State {
     pub(super) completions: Completions,
     members: Numbered<PrivateBox<Member>>,
+    /// The SRQ of XRC that has this CQ to itself. Its entries name receivers, which are no members.
+    pub(super) extended: Option<SharedReceived>,
     /// How many of the unread entries have been counted for their members.
     counted: u32,
 }
@@ -201,7 +204,7 @@ impl Hub {
         let completions = reporter.completions(platform, function, entries)?;
         let hub = Self {
             function: function.clone(),
-            state: TryLock::new(State { completions, members: Numbered::new(), counted: 0 }),
+            state: TryLock::new(State { completions, members: Numbered::new(), extended: None, counted: 0 }),
             has_leavers: AtomicBool::new(false),
             closed: AtomicBool::new(false),
             departures,
@@ -288,12 +291,12 @@ impl Locked<'_> {
     #[inline(never)]
     fn poll_any(hub: &Hub, state: &mut State, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
         for _ in 0..state.completions.entries() {
-            let State { completions, members, counted } = state;
+            let State { completions, members, counted, extended } = state;
             let Some(entry) = completions.ahead(hal, 0) else { break };
             let (number, mut freed) = (entry.queue_pair(), 0);
             let (cookie, ended) = match members.get(number) {
                 Some(member) => (member.cookie(), member.complete(hal, entry, number, &mut freed)),
-                None => (None, Err(QueueError::Corrupt { field: "queue pair", value: number })),
+                None => (None, extended::complete(extended.as_ref(), hal, entry).map(|it| (Some(it), true))),
             };
             let is_done = !matches!(ended, Ok((_, false)));
             if is_done {
@@ -388,7 +391,7 @@ impl State {
 
     /// Counts the entries that have come since this was last done, so that each is looked at only once.
     pub(super) fn count(&mut self, platform: &Platform) {
-        let State { completions, members, counted } = self;
+        let State { completions, members, counted, .. } = self;
         while let Some(entry) =
             completions.ahead(&**platform, *counted).filter(|_| *counted < completions.entries())
         {
@@ -451,7 +454,7 @@ struct Extracted<'a, H: Hal> {
 
 impl<H: Hal> Drop for Extracted<'_, H> {
     fn drop(&mut self) {
-        let State { completions, members, counted } = self.state;
+        let State { completions, members, counted, .. } = self.state;
         *counted -= completions.remove(self.hal, self.seen, |entry| {
             let member = members.get(entry.queue_pair()).filter(|member| (self.chosen)(member, entry));
             member.map(|member| member.unread = member.unread.saturating_sub(1)).is_some()

@@ -4,7 +4,9 @@ use core::marker::PhantomData;
 
 use mlx_regs::work_request::SendOpcode;
 
-use crate::rdma::{Buffer, Connected, Datagram, DatagramAddress, Reliable, RemoteRegion, Span};
+use crate::rdma::{
+    Buffer, Connected, Datagram, DatagramAddress, ExtendedSender, Reliable, RemoteRegion, Span,
+};
 
 #[derive(Debug)]
 pub(crate) enum Data<'a> {
@@ -92,17 +94,20 @@ pub(crate) struct Head<'a> {
     pub(crate) signalled: bool,
     pub(crate) solicited: bool,
     pub(crate) fenced: bool,
+    /// With XRC, the peer's SRQ.
+    pub(crate) queue: Option<u32>,
 }
 
 impl Head<'_> {
     /// With the control segment.
     #[inline(always)]
     pub(crate) fn segments(&self) -> usize {
-        match self.target {
+        let segments = match self.target {
             Target::Peer => 1,
             Target::Memory(_) => 2,
             Target::Word { .. } | Target::Datagram(_) => 4,
-        }
+        };
+        segments + usize::from(self.queue.is_some())
     }
 }
 
@@ -110,7 +115,7 @@ impl<'a, S> Request<'a, S> {
     #[inline(always)]
     fn new(opcode: SendOpcode, immediate: u32, target: Target<'a>, data: Data<'a>) -> Self {
         let head =
-            Head { opcode, immediate, target, id: 0, signalled: true, solicited: false, fenced: false };
+            Head { opcode, immediate, target, id: 0, signalled: true, solicited: false, fenced: false, queue: None };
         Self { head, data, service: PhantomData }
     }
 
@@ -197,6 +202,13 @@ impl<'a> Request<'a, Reliable> {
     pub fn fenced(mut self) -> Self {
         self.head.fenced = true;
         self
+    }
+
+    /// Makes it a request of XRC, for the peer's SRQ of that [number](crate::rdma::SharedReceiveQueue::number).
+    #[inline(always)]
+    #[doc(alias = "remote_srqn")]
+    pub fn to_queue(self, number: u32) -> Request<'a, ExtendedSender> {
+        Request { head: Head { queue: Some(number), ..self.head }, data: self.data, service: PhantomData }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use mlx_regs::shared_receive::ExtendedSegment;
 use mlx_regs::transport::{AtomicSegment, Fence, InlineSegment};
 use mlx_regs::work_request::{BLOCK_SIZE, ControlSegment, SEGMENT_SIZE, SendOpcode};
 use zerocopy::IntoBytes;
@@ -15,6 +16,7 @@ use crate::dma::handover::{self, Giver};
 use crate::dma::try_lock::TryLock;
 use crate::dma::{Platform, Ring, Shared, Use};
 use crate::hal::Hal;
+use crate::queue::NUMBER_MASK;
 use crate::rdma::memory::domain::DomainFacts;
 use crate::rdma::{Buffer, Completion, RdmaError, Refused, Request, Span};
 use crate::{Error, MemoryNeeds, QueueError};
@@ -274,6 +276,7 @@ impl Sends {
         body: impl FnOnce(&mut Writer<'_>),
     ) -> Result<&mut Record, Lack> {
         match head.target {
+            _ if head.queue.is_some_and(|number| number > NUMBER_MASK) => return Err(Lack::Queue),
             Target::Word { .. } if !self.has_atomics => return Err(Lack::Atomics),
             Target::Datagram(_) if bytes > self.longest_datagram.into() => return Err(Lack::Mtu(bytes)),
             _ => {}
@@ -283,6 +286,9 @@ impl Sends {
             return Err(Lack::Room);
         }
         let mut writer = Writer::new(&self.ring, at.head);
+        if let Some(number) = head.queue {
+            writer.bytes({ ExtendedSegment::ZERO }.set_xrc_srqn(number).as_bytes());
+        }
         match head.target {
             Target::Peer => {}
             Target::Memory(place) => writer.remote(place),
@@ -364,6 +370,7 @@ impl Sends {
         match lack {
             Lack::Room => failure().map_or(RdmaError::Full, RdmaError::Queue),
             Lack::Atomics => RdmaError::NoAtomics,
+            Lack::Queue => RdmaError::BadAddress("an SRQ's number has 24 bits"),
             Lack::Mtu(count) => {
                 RdmaError::TooLarge { what: "bytes in a datagram", count, most: self.longest_datagram.into() }
             }

@@ -11,6 +11,7 @@ mod rdma;
 mod rules;
 mod server;
 mod sweep;
+mod transport;
 
 use std::future::poll_fn;
 use std::task::Poll;

@@ -13,7 +13,7 @@ use mlx_core::regs::{Opcode, Status};
 use mlx_core::{Device, Error, Operation, QueueError};
 use mlx_sim::{Card, Fabric, Fault, Moment, Profile};
 
-use super::{CRASH, POOL, Queues, Rig, config, connections, eswitch, management, options, rdma, server};
+use super::{CRASH, POOL, Queues, Rig, config, connections, eswitch, management, options, rdma, server, transport};
 use crate::bench_top::assert_clean;
 
 const REFUSAL: Fault = Fault::RefusedCommand { status: Status::NO_RESOURCES, syndrome: 0x62_bbc6 };
@@ -55,11 +55,12 @@ enum Subject {
     Rules,
     Switch,
     Server,
+    Transport,
 }
 
 impl Subject {
-    const ALL: [Self; 8] =
-        [Self::Server, Self::Rules, Self::Switch, Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
+    const ALL: [Self; 9] =
+        [Self::Transport, Self::Server, Self::Rules, Self::Switch, Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
 
     fn card(self, path: Path) -> Card {
         let options = options().late(path == Path::Stepped);
@@ -68,7 +69,7 @@ impl Subject {
             Self::Rules => Card::with_options(Profile::Cx5, options),
             Self::Roce => Card::with_options(Profile::Cx4Lx, options.roce(true).write_combining(true)),
             Self::Connections => Card::with_options(Profile::Cx4Lx, options.roce(true)),
-            Self::Infiniband => Card::with_options(Profile::Cx4Infiniband, options),
+            Self::Infiniband | Self::Transport => Card::with_options(Profile::Cx4Infiniband, options),
             // Firmware that was refused does not offer another function's pages again, and teardown waits minutes for them.
             Self::Switch => {
                 let profile = if path == Path::Stepped { Profile::Cx5 } else { Profile::BlueFieldDpu };
@@ -92,7 +93,7 @@ impl Subject {
     fn fewest_commands(self) -> usize {
         match self {
             Self::Ethernet => 300,
-            Self::Roce | Self::Infiniband | Self::Switch | Self::Rules => 120,
+            Self::Roce | Self::Infiniband | Self::Switch | Self::Rules | Self::Transport => 120,
             Self::Management | Self::Connections | Self::Server => 60,
         }
     }
@@ -152,6 +153,7 @@ async fn life_cycle(subject: Subject, card: &Card, kept: &mut Option<Pool>) -> [
             Subject::Switch => return eswitch::life_cycle(card, &mut device).await,
             Subject::Rules => return super::rules::life_cycle(&mut device).await,
             Subject::Server => return server::life_cycle(card, &mut device).await,
+            Subject::Transport => return transport::life_cycle(card, &mut device).await,
             Subject::Ethernet => {}
         }
         let pool = kept.insert(device.create_pool(POOL)?);
