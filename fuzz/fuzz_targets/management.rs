@@ -15,7 +15,7 @@ use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
 use mlx_core::Operation;
 use mlx_core::infiniband::fabric::{Address, Config, Mad, Transport};
-use mlx_core::infiniband::{ConnectConfig, ConnectionEvent, ConnectionId, Listener, Route};
+use mlx_core::infiniband::{ConnectConfig, ConnectionEvent, ConnectionId, IpoibConfig, Listener, Route};
 use mlx_core::rdma::{Endpoint, QueuePair, QueuePairConfig, Reliable, Request};
 use mlx_fuzz::{Patch, assert_memory_respected};
 use mlx_regs::erf::RecordHeader;
@@ -31,6 +31,8 @@ const IPOIB_KEY: u32 = 0xb1b;
 struct Input {
     /// Whether the manager runs on the hostile host or on the other.
     hostile_manager: bool,
+    /// Whether IPoIB is in connected mode, so that its requests and replies are among the datagrams.
+    connected: bool,
     /// Which datagram is sent again, its changes, and the tenths of a second that pass then.
     forgeries: Vec<(u8, Vec<Patch>, u8)>,
 }
@@ -69,9 +71,14 @@ impl Write for Capture {
 fuzz_target!(|input: Input| {
     let (mut memory, seen) = (rig::manager_memory(), Capture::default());
     let mut subnet = Subnet::pair(Profile::Cx4Infiniband, &rig::options());
+    subnet.hosts = subnet
+        .hosts
+        .into_iter()
+        .map(|host| host.with_room_for(if input.connected { 5 } else { 2 }))
+        .collect();
     subnet.hosts[0].card.start_capture(seen.clone());
     subnet.hosts[usize::from(!input.hostile_manager)].manage(&mut memory, Config::new());
-    let (route, mut pairs) = behave(&mut subnet);
+    let (route, mut pairs) = behave(&mut subnet, input.connected);
     subnet.hosts[0].card.finish_capture().unwrap();
 
     let mut to_interface = Endpoint::new(route.gid, subnet.hosts[1].interface().link_address().queue_pair);
@@ -95,13 +102,21 @@ fuzz_target!(|input: Input| {
             let to = if mad[1] == 0x81 { Address::DIRECTED } else { Address::new(route.lid, to) };
             subnet.hosts[0].management.send(to, &mad).unwrap();
         }
+        // What the forgery has changed then has a packet to carry.
+        subnet.hosts[1].interface().send(&packet(ip(1), ip(0), &[0; 3000])).unwrap();
         subnet.turn(Duration::from_millis(1));
         while let Some((id, event)) = subnet.hosts[1].management.next_event() {
             let idle = subnet.hosts[1].idle();
             let Host { management, device, card, .. } = &mut subnet.hosts[1];
             match event {
                 ConnectionEvent::Requested { .. } | ConnectionEvent::ServiceRequested { .. } => {
-                    pairs.extend(management.accept(device, id, idle, &[]).wait(&mut card.delay()).ok().map(|it| (id, it)));
+                    pairs.extend(
+                        management
+                            .accept(device, id, idle, &[])
+                            .wait(&mut card.delay())
+                            .ok()
+                            .map(|it| (id, it)),
+                    );
                 }
                 ConnectionEvent::LookedUp { .. } => management.reject(id, &[]).unwrap(),
                 ConnectionEvent::AlternateProposed => {
@@ -127,9 +142,14 @@ fuzz_target!(|input: Input| {
 });
 
 /// Makes one of each kind of exchange, and returns the way to the second host and the queue pairs.
-fn behave(subnet: &mut Subnet<'_>) -> (Route, Vec<(ConnectionId, QueuePair<SimHal, Reliable>)>) {
+fn behave(
+    subnet: &mut Subnet<'_>,
+    connected: bool,
+) -> (Route, Vec<(ConnectionId, QueuePair<SimHal, Reliable>)>) {
     subnet.come_up();
-    subnet.start_ipoib();
+    let config = IpoibConfig::new().depth(16).connections(2);
+    subnet.create_interfaces(|_| if connected { config.connected(4096) } else { config });
+    subnet.await_interfaces();
     subnet.deliver((0, 1), &packet(ip(0), ip(1), b"four"));
     subnet.deliver((1, 0), &packet(ipv6(1), ipv6(0), b"six"));
     let (route, any) = (subnet.route(0, 1), (ip(1), PORT).into());
@@ -139,7 +159,8 @@ fn behave(subnet: &mut Subnet<'_>) -> (Route, Vec<(ConnectionId, QueuePair<SimHa
     let to_port = ConnectConfig::to_port(&route, ((ip(0), 1).into(), any)).data(b"hello");
     let mut kept = Vec::new();
     // The first ends, and the second stays for the forgeries to work on.
-    for (config, stays) in [(to_port, false), (ConnectConfig::to_service(&route, 1).alternate(&route), true)] {
+    for (config, stays) in [(to_port, false), (ConnectConfig::to_service(&route, 1).alternate(&route), true)]
+    {
         let client = subnet.hosts[0].idle();
         let asking = subnet.hosts[0].management.connect_with(&client, config).unwrap();
         let (asked, server) = (subnet.event(1).0, subnet.hosts[1].idle());

@@ -13,17 +13,21 @@ use crate::port::Port;
 impl<H: Hal> Port<'_, H> {
     /// The port's management, which can wake [`sleep`](Self::sleep).
     pub(crate) fn management(&mut self) -> Result<Management<H>> {
+        self.management_for(0)
+    }
+
+    /// The same, with room for that many connections.
+    pub(crate) fn management_for(&mut self, connections: usize) -> Result<Management<H>> {
         self.create_events()?;
-        let config = ManagementConfig::infiniband().connections(0);
+        let config = ManagementConfig::infiniband().connections(connections);
         let config = self.events.iter().fold(config, ManagementConfig::notify);
         Ok(self.device.create_management(config).wait(self.platform)?)
     }
 
     /// An interface that can wake it too.
-    pub(crate) fn ipoib(&mut self, depth: usize) -> Result<Ipoib<H>> {
+    pub(crate) fn ipoib(&mut self, config: IpoibConfig<'static>) -> Result<Ipoib<H>> {
         self.create_events()?;
-        let config =
-            self.events.iter().fold(IpoibConfig::new().depth(depth).neighbours(256), IpoibConfig::notify);
+        let config = self.events.iter().fold(config, IpoibConfig::notify);
         Ok(self.device.create_ipoib(config).wait(self.platform)?)
     }
 

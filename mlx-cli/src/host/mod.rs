@@ -9,7 +9,7 @@ use mlx_core::Operation;
 use mlx_core::dma::PoolConfig;
 use mlx_core::ethernet::{Filter, ReceiveConfig, SendConfig, SmoltcpDevice};
 use mlx_core::hal::Hal;
-use mlx_core::infiniband::Ipoib;
+use mlx_core::infiniband::{Ipoib, IpoibConfig};
 use smoltcp::iface::{Config, Interface, PollIngressSingleResult, PollResult};
 use smoltcp::phy::Device;
 use smoltcp::time::Instant;
@@ -22,15 +22,24 @@ use crate::port::{BURST, FRAME_OVERHEAD, Port, with_port};
 use crate::{interrupt, output};
 
 const DEPTH: usize = 1024;
+/// Each takes 64 KiB in either direction. Linux sends as many at once.
+const CONNECTED_DEPTH: usize = 128;
+const NEIGHBOURS: usize = 256;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// The host's IPv4 or IPv6 address and prefix length, such as 192.0.2.2/24
     #[arg(long, value_name = "CIDR", value_parser = unicast_cidr)]
     ip: IpCidr,
-    /// The IP MTU, on Ethernet [default: 1500]
+    /// The IP MTU, on Ethernet or with --connected [default: 1500, or 65520]
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u16).range(576..))]
     mtu: Option<u16>,
+    /// On InfiniBand, use IPoIB's connected mode
+    #[arg(long)]
+    connected: bool,
+    /// On InfiniBand, the P_Key of the partition, such as 0x8002 [default: 0xffff]
+    #[arg(long, value_name = "KEY", value_parser = partition_key)]
+    partition: Option<u16>,
     /// Cable the model to this TAP device
     #[arg(long, value_name = "NAME")]
     pub(crate) tap: Option<String>,
@@ -40,6 +49,13 @@ fn unicast_cidr(text: &str) -> Result<IpCidr, &'static str> {
     let cidr: IpCidr =
         text.parse().map_err(|()| "expected an address and a prefix length, such as 192.0.2.2/24")?;
     if cidr.address().is_unicast() { Ok(cidr) } else { Err("a host's address must be unicast") }
+}
+
+/// Without `0x`, 8002 could be meant either way.
+fn partition_key(text: &str) -> Result<u16, &'static str> {
+    let key =
+        text.to_ascii_lowercase().strip_prefix("0x").and_then(|digits| u16::from_str_radix(digits, 16).ok());
+    key.filter(|key| key << 1 != 0).ok_or("expected a P_Key from 0x0001 to 0x7fff, or from 0x8001 to 0xffff")
 }
 
 struct Host<'a> {
@@ -63,6 +79,10 @@ impl Job for Host<'_> {
 
 impl Host<'_> {
     fn on_ethernet<H: Hal>(&self, port: &mut Port<'_, H>) -> Result<()> {
+        ensure!(
+            !self.arguments.connected && self.arguments.partition.is_none(),
+            "the port is set to Ethernet, and --connected and --partition are for InfiniBand"
+        );
         let (ip, mtu) = (self.arguments.ip, usize::from(self.arguments.mtu.unwrap_or(1500)));
         port.set_mtu(mtu)?;
         port.face_the_wire()?;
@@ -82,23 +102,44 @@ impl Host<'_> {
     }
 
     fn on_infiniband<H: Hal>(&self, port: &mut Port<'_, H>) -> Result<()> {
+        let &Arguments { ip, mtu, connected, partition, .. } = self.arguments;
+        ensure!(
+            connected || mtu.is_none(),
+            "in IPoIB's datagram mode the subnet manager sets the MTU, so leave --mtu out or add --connected"
+        );
+        let mut config =
+            IpoibConfig::new().depth(DEPTH).neighbours(NEIGHBOURS).partition(partition.unwrap_or(0xffff));
+        if connected {
+            let mtu = mtu.map_or(IpoibConfig::LARGEST_MTU, usize::from);
+            config = config.connected(mtu).depth(CONNECTED_DEPTH).connections(2 * NEIGHBOURS);
+        }
+        let mut adapter = port.ipoib(config)?;
         ensure!(
             !self.device.is_model(),
             "this model has no subnet to be a host on; `mlx sim --card cx4-ib` serves one to a guest"
         );
-        ensure!(
-            self.arguments.mtu.is_none(),
-            "on InfiniBand the subnet manager sets the MTU, so leave --mtu out"
-        );
-        let (ip, mut management, mut adapter) = (self.arguments.ip, port.management()?, port.ipoib(DEPTH)?);
+        // A connection that is ending keeps its place for a while.
+        let (mut management, mut told) =
+            (port.management_for(if connected { 4 * NEIGHBOURS } else { 0 })?, None);
         adapter.add_address(ip.address().into(), ip.prefix_len())?;
         let mut turn = |adapter: &mut Ipoib<H>, limit| {
             port.sleep(limit, || Ok(management.arm()? | adapter.arm()?))?;
             port.serve(&mut management)?;
-            Ok(adapter.serve(&mut port.device, &mut management).wait(port.platform)?)
+            adapter.serve(&mut port.device, &mut management).wait(port.platform)?;
+            if let Some(error) =
+                adapter.take_connection_error().filter(|&error| told.replace(error) != Some(error))
+            {
+                output::note(format_args!("a connection to a neighbour failed: {error}"));
+            }
+            Ok(())
         };
 
-        output::note("waiting for a subnet manager");
+        output::note(match partition {
+            Some(key) => {
+                format!("waiting for a subnet manager to put the port in partition {key:#06x}, with IPoIB")
+            }
+            None => "waiting for a subnet manager".into(),
+        });
         while adapter.mtu().is_none() {
             if interrupt::requested() {
                 return Ok(());

@@ -29,6 +29,14 @@ fn the_wrong_kind_of_port_is_refused_with_the_reason() {
     folder.run("sm --once", 1).mentions("set to Ethernet").mentions("--ibsim NODE");
     folder.run("sm --ibsim H0 --routing fastest", 2).mentions("updn");
     folder.run("--device sim:cx4-ib host --ip 192.0.2.1/24", 1).mentions("no subnet");
+    folder.run("--device sim:cx4-ib host --ip 192.0.2.1/24 --mtu 9000", 1).mentions("--connected");
+    folder.run("--device sim:cx4-ib host --ip 192.0.2.1/24 --connected --mtu 65521", 1).mentions("65520");
+    for key in ["8002", "0x8000", "0x0", "0x18002"] {
+        folder.run(&format!("host --ip 192.0.2.1/24 --partition {key}"), 2).mentions("P_Key");
+    }
+    for option in ["--connected", "--partition 0x8002"] {
+        folder.run(&format!("host --ip 192.0.2.1/24 {option}"), 1).mentions("for InfiniBand");
+    }
     folder.run("--device sim:cx4-ib capture packets", 1).mentions("ibdump");
     folder.run("sim --idle-cards 1 --socket card", 2).mentions("InfiniBand card");
 }

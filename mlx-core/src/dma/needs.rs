@@ -47,6 +47,15 @@ impl MemoryNeeds {
         }
     }
 
+    #[cfg(feature = "infiniband")]
+    pub(crate) const fn times(self, count: usize) -> Self {
+        Self {
+            coherent: self.coherent.saturating_mul(count),
+            packets: self.packets.saturating_mul(count),
+            private: self.private.saturating_mul(count),
+        }
+    }
+
     pub(crate) const fn coherent(bytes: usize) -> Self {
         Self { coherent: bytes.div_ceil(PAGE).saturating_mul(PAGE), packets: 0, private: 0 }
     }

@@ -174,6 +174,16 @@ impl<T> PrivateVec<T> {
         }
     }
 
+    #[cfg(feature = "infiniband")]
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        let last = self.len().checked_sub(1)?;
+        // SAFETY: the element is initialised, and no longer counts as the list's.
+        unsafe {
+            self.set_len(last);
+            Some(self.elements.cast::<T>().add(last).read())
+        }
+    }
+
     pub(crate) fn push_or_grow(&mut self, element: T) -> Result<(), Error> {
         self.reserve(1, self.len() / 2 + 3)?;
         self.push(element);

@@ -142,6 +142,14 @@ impl Queries {
     }
 }
 
+/// An IPoIB group has its partition's key in its address (RFC 4391).
+fn partition_of(group: Gid) -> u16 {
+    match group.0 {
+        [_, _, 0x40 | 0x60, 0x1b, high, low, ..] => u16::from_be_bytes([high, low]),
+        _ => DEFAULT_PARTITION,
+    }
+}
+
 /// The subnet administrator's client. A question is repeated for five seconds.
 impl<H: Hal> Management<H> {
     /// Asks the way to the port with this address, in the default partition.
@@ -180,7 +188,8 @@ impl<H: Hal> Management<H> {
     }
 
     /// Has the switches carry a group's datagrams to and from this port. If the group does not exist, a full
-    /// member creates it with the settings of `like`.
+    /// member creates it with the settings of `like`. It is in the default partition, unless its address is IPoIB's
+    /// and names another.
     ///
     /// Join again after [`Event::PortChanged`](crate::Event::PortChanged) and `LinkUp`.
     pub fn join(
@@ -242,7 +251,7 @@ impl<H: Hal> Management<H> {
         const FIELDS: u64 = 1 << 0 | 1 << 1 | 1 << 7 | 1 << 16;
         RdmaError::check_address(matches!(group.0, [0xff, ..]), "the GID is not a group's")?;
         (*record.mgid_mut(), *record.port_gid_mut()) = (group.0, self.active_port()?.gid.0);
-        record.set_pkey(DEFAULT_PARTITION).set_join_state(part as u8);
+        record.set_pkey(partition_of(group)).set_join_state(part as u8);
         self.ask(method, Attribute::MEMBER_RECORD, fields | FIELDS, record.as_bytes(), parse)
     }
 

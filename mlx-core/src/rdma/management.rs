@@ -31,6 +31,15 @@ impl QueuePairConfig<'_, Datagram> {
     }
 }
 
+impl QueuePairConfig<'_, Reliable> {
+    /// Has it fail at the first timeout, whose length is still the path's, and ask for no RNR retries. It makes
+    /// those that the peer asks for.
+    pub(crate) const fn without_retries(mut self) -> Self {
+        (self.settings.retries, self.settings.receiver_retries) = (0, Some(0));
+        self
+    }
+}
+
 impl Domain {
     /// Fails if it is another device's, or from before a recovery.
     pub(crate) fn check(&self, control: &Control) -> Result<(), Error> {

@@ -11,6 +11,7 @@ mod cards;
 mod connections;
 mod crowds;
 mod ipoib;
+mod ipoib_connected;
 mod memory;
 mod migration;
 mod neighbours;

@@ -36,6 +36,9 @@ const FUNCTIONS: &[(&str, Function)] = &[
     ("shared receives", |size, other| SharedReceiveConfig::new(size).spans(other).memory::<Datagram>()),
     ("management", |size, other| ManagementConfig::infiniband().connections(size).memory(other)),
     ("IPoIB", |size, other| IpoibConfig::new().depth(size).neighbours(size).memory(other)),
+    ("connected IPoIB", |size, other| {
+        IpoibConfig::new().depth(size).connected(size).connections(size).memory(other)
+    }),
 ];
 
 fn sizes() -> impl Iterator<Item = usize> {

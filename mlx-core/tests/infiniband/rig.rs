@@ -11,7 +11,7 @@ use mlx_core::rdma::{AddressConfig, Domain, Idle, LocalAddress, QueuePair, Queue
 use mlx_core::{Config, Device, MacAddress, Operation};
 use mlx_sim::{Card, Fabric, Options, Profile, SimHal, SwitchPort};
 
-const CAPACITY: Capacity = Capacity::new(8, 6, 8);
+const CAPACITY: Capacity = Capacity::new(8, 6, 8).policy(16, 4);
 const PATIENCE: Duration = Duration::from_secs(100);
 
 pub(crate) fn manager_memory() -> Vec<u8> {
@@ -201,12 +201,21 @@ impl Subnet<'_> {
 
     /// Gives each host an interface with both of its addresses.
     pub(crate) fn start_ipoib(&mut self) {
+        self.create_interfaces(|_| IpoibConfig::new().depth(32));
+        self.await_interfaces();
+    }
+
+    pub(crate) fn create_interfaces(&mut self, config: impl Fn(usize) -> IpoibConfig<'static>) {
         for (index, Host { card, device, ipoib, .. }) in self.hosts.iter_mut().enumerate() {
-            let created = device.create_ipoib(IpoibConfig::new().depth(32)).wait(&mut card.delay());
+            let created = device.create_ipoib(config(index)).wait(&mut card.delay());
             let interface = ipoib.insert(created.unwrap());
             interface.add_address(ip(index), 24).unwrap();
             interface.add_address(ipv6(index), 64).unwrap();
         }
+    }
+
+    #[track_caller]
+    pub(crate) fn await_interfaces(&mut self) {
         self.until(|subnet| {
             subnet.hosts.iter_mut().all(|host| host.interface().mtu().is_some()).then_some(())
         });

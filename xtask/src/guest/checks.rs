@@ -125,6 +125,12 @@ pub(crate) fn infiniband(context: &Context) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
+/// IPoIB's connected mode and partitions, between Linux and this driver.
+pub(crate) fn ipoib(context: &Context) -> Result<Outcome> {
+    run(context, "ipoib.sh", &["cx4-ib"; 2], &["--sim=--strict"])?;
+    Ok(Outcome::Passed)
+}
+
 /// rdma-core's own tests on the model.
 pub(crate) fn rdma_core(context: &Context) -> Result<Outcome> {
     // Some of them make queues of 256 MiB, which QEMU's IOMMU would map a page at a time.

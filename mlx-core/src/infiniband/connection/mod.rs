@@ -149,7 +149,6 @@ impl<H: Hal> Management<H> {
         self.connections.next_event(None)
     }
 
-    #[expect(dead_code, reason = "for IPoIB's connected mode")]
     pub(super) fn next_event_of(&mut self, owner: &Watch) -> Option<(ConnectionId, ConnectionEvent)> {
         self.connections.next_event(Some(owner))
     }

@@ -46,7 +46,7 @@ const FOR_OWNERS: usize = 2;
 pub(in crate::infiniband) struct Connections {
     /// The connections, and then places for answers that belong to none.
     slots: PrivateSlice<Slot>,
-    capacity: usize,
+    pub(in crate::infiniband) capacity: usize,
     errands: Lists,
     reports: Lists,
     timers: Lists,

@@ -4,7 +4,7 @@ use core::net::IpAddr;
 use core::task::Poll;
 use core::time::Duration;
 
-use super::link::{Link, Waiting};
+use super::link::{Link, Waiting, Way};
 use super::wire;
 use crate::hal::Hal;
 use crate::infiniband::{Group, Management, Membership, Query};
@@ -38,8 +38,8 @@ impl Entry {
     }
 
     /// Where its packets go and how long they may be, and where they wait until that is known.
-    pub(super) fn way(&mut self) -> (Option<(DatagramAddress, usize)>, &mut Waiting) {
-        (self.joined.map(|(group, destination)| (destination, group.mtu())), &mut self.waiting)
+    pub(super) fn way(&mut self) -> (Option<Way>, &mut Waiting) {
+        (self.joined.map(|(group, to)| Way { to, mtu: group.mtu(), neighbour: None }), &mut self.waiting)
     }
 }
 
@@ -49,7 +49,7 @@ impl<H: Hal> Link<H> {
     }
 
     pub(super) fn join(&mut self, address: IpAddr) -> Result<(), Error> {
-        let (gid, capacity) = (wire::group_of(address), self.groups.len() - FOR_SENDING);
+        let (gid, capacity) = (wire::group_of(address, self.partition), self.groups.len() - FOR_SENDING);
         let others =
             self.groups.iter().flatten().filter(|entry| entry.part == Membership::Full && entry.gid != gid);
         Error::check_room("multicast groups of an IPoIB interface", others.count() + 1, capacity)?;
@@ -75,6 +75,14 @@ impl<H: Hal> Link<H> {
         let place: &mut Option<Entry> = self.groups.get_mut(index)?;
         self.has_work |= place.is_none();
         Some(place.get_or_insert_with(|| Entry::new(gid, Membership::SendOnly)))
+    }
+
+    /// Has the card deliver no group until it is joined again.
+    pub(super) async fn detach_groups(&mut self, device: &mut Device<H>) -> Result<(), Error> {
+        for entry in self.groups.iter().flatten() {
+            device.leave_multicast(&mut self.lane.pair, entry.gid).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn serve_groups(

@@ -4,26 +4,44 @@ use core::net::{IpAddr, Ipv4Addr};
 
 use heapless::Deque;
 
+use super::config::{GROUPS, IpoibConfig};
+use super::connected::{Connected, is_large};
 use super::groups::Entry;
 use super::neighbours::Neighbour;
-use super::wire::{self, ALL_NODES, HEADER, LinkAddress, Message, Packet};
-use crate::dma::{Platform, PrivateSlice};
+use super::partition::index_of;
+use super::wire::{self, HEADER, LinkAddress, Message, Packet};
+use crate::dma::{Platform, PrivateBox, PrivateSlice};
+use crate::ethernet::discovery::{ALL_NODES, solicited_node};
 use crate::hal::Hal;
 use crate::infiniband::lane::Lane;
 use crate::infiniband::{Management, Route};
-use crate::rdma::{Buffer, DatagramAddress, Gid};
+use crate::rdma::management::early_address;
+use crate::rdma::{Buffer, DatagramAddress, Domain, Gid};
 use crate::{BufferError, Device, Error};
 
 /// The buffers that packets which wait cannot have, so that questions can always be asked.
-const RESERVE: usize = 4;
+pub(super) const RESERVE: usize = 4;
 /// The most datagrams that one call looks at.
 const BUDGET: usize = 64;
 
 /// The packets for a neighbour or a group that has yet to be found.
 pub(super) type Waiting = Deque<Buffer, 3>;
 
+/// A packet, and for a datagram the LID and the queue pair that it came from.
+type Arrival = (Buffer, Option<(u16, u32)>);
+
+/// Where datagrams go, and how long they may be.
+#[derive(Clone, Copy)]
+pub(super) struct Way {
+    pub(super) to: DatagramAddress,
+    pub(super) mtu: usize,
+    /// What a connection would need. A group has none.
+    pub(super) neighbour: Option<(LinkAddress, Route)>,
+}
+
 pub(super) struct Link<H: Hal> {
     pub(super) lane: Lane<H>,
+    pub(super) connected: Option<PrivateBox<Connected<H>>>,
     pub(super) platform: Platform,
     pub(super) neighbours: PrivateSlice<Option<Neighbour>>,
     /// The first is the broadcast group.
@@ -32,8 +50,12 @@ pub(super) struct Link<H: Hal> {
     pub(super) gateways: [Option<IpAddr>; 2],
     pub(super) own: LinkAddress,
     lid: u16,
+    /// The key, and its place in the port's table.
+    pub(super) partition: u16,
+    pub(super) partition_index: Option<u16>,
     /// The management's count of port events when the groups were joined.
     port_changes: u32,
+    datagrams_first: bool,
     /// Where a packet is written that finds no buffer, since smoltcp's token may not refuse.
     waste: Buffer,
     /// Whether `serve` has something to start.
@@ -49,23 +71,37 @@ fn is_on_network(address: IpAddr, (own, prefix): (IpAddr, u8)) -> bool {
 }
 
 impl<H: Hal> Link<H> {
-    pub(super) fn new(
-        mut lane: Lane<H>,
-        platform: Platform,
-        neighbours: PrivateSlice<Option<Neighbour>>,
-        groups: PrivateSlice<Option<Entry>>,
+    pub(super) async fn open(
+        device: &mut Device<H>,
+        domain: &Domain,
+        config: &IpoibConfig<'_>,
     ) -> Result<Self, Error> {
+        let (platform, control) = (device.engine().platform.clone(), device.control().await);
+        let (mut address, partition_index) =
+            (early_address(control).await?, index_of(control, config.partition).await?);
+        (address.source.partition, address.source.partition_index) =
+            (config.partition, partition_index.unwrap_or(0));
+        let mut lane = Lane::open(device, domain, &address, config.lane()).await?;
+        let (connected, waste) = match config.connected {
+            Some(mtu) => Connected::new(device, domain, config, mtu).await.map(|it| (Some(it.0), it.1))?,
+            None => (None, lane.take().ok_or(BufferError::PoolEmpty)?),
+        };
+        let (queue_pair, gid) = (lane.pair.number(), lane.pair.endpoint().gid);
         Ok(Self {
-            own: LinkAddress { queue_pair: lane.pair.number(), gid: lane.pair.endpoint().gid },
-            waste: lane.take().ok_or(BufferError::PoolEmpty)?,
+            own: LinkAddress { queue_pair, gid, is_connected: connected.is_some() },
+            waste,
             lane,
+            connected,
+            neighbours: PrivateSlice::from_fn(&platform, config.neighbours, |_| None)?,
+            groups: PrivateSlice::from_fn(&platform, GROUPS, |_| None)?,
             platform,
-            neighbours,
-            groups,
             addresses: heapless::Vec::new(),
             gateways: [None; 2],
             lid: 0,
+            partition: config.partition,
+            partition_index,
             port_changes: 0,
+            datagrams_first: false,
             has_work: false,
             dropped: 0,
             failure: None,
@@ -76,29 +112,57 @@ impl<H: Hal> Link<H> {
         &mut self,
         device: &mut Device<H>,
         management: &mut Management<H>,
+        domain: &Domain,
     ) -> Result<(), Error> {
         let port = management.port().ok_or(Error::WrongDevice)?;
+        if (self.own.gid, self.lid) != (port.gid, port.lid) {
+            self.close_connections();
+        }
         (self.own.gid, self.lid, self.has_work) = (port.gid, port.lid, false);
-        if core::mem::replace(&mut self.port_changes, management.books.port_changes) != self.port_changes {
+        if self.port_changes != management.books.port_changes {
             self.groups.iter_mut().flatten().for_each(Entry::forget);
             self.neighbours.iter_mut().flatten().for_each(Neighbour::forget_route);
+            self.connected.iter_mut().for_each(|connected| connected.address = None);
+            self.drop_backlog();
+            self.follow_partition(device).await?;
+            self.port_changes = management.books.port_changes;
         }
-        if management.is_active() {
+        if management.is_active() && self.is_in_partition() {
             self.serve_groups(device, management).await?;
         }
         self.serve_neighbours(management);
+        self.serve_connections(device, management, domain).await?;
         self.failure.map_or(Ok(()), Err)
+    }
+
+    pub(super) fn mtu(&self) -> Option<usize> {
+        self.broadcast().map(|group| self.connected.as_ref().map_or(group.mtu() - HEADER, |it| it.mtu))
+    }
+
+    pub(super) fn mtu_to(&mut self, address: IpAddr) -> Option<usize> {
+        let way = self.way(self.next_hop(address)?)?.0?;
+        Some(self.connection_mtu(&way).unwrap_or(0).max(way.mtu - HEADER).min(self.mtu()?))
+    }
+
+    /// The longest packet that a buffer holds.
+    pub(super) fn longest(&self) -> usize {
+        self.waste.capacity() - HEADER
+    }
+
+    /// Whether there is a buffer for another packet.
+    pub(super) fn has_room(&self) -> bool {
+        self.connected.as_ref().map_or(self.lane.spare() > 0, |connected| connected.has_room())
     }
 
     /// Posts the buffer that was lent, and returns the next that holds an IP packet.
     pub(super) fn next(&mut self, mut used: Option<Buffer>) -> Option<Buffer> {
         for turn in 0.. {
-            let posted = used.take().map_or(Ok(()), |buffer| self.lane.post(buffer));
-            let next = posted.and_then(|()| if turn < BUDGET { self.lane.next() } else { Ok(None) });
+            let posted = used.take().map_or(Ok(()), |buffer| self.post(buffer));
+            let next = posted.and_then(|()| if turn < BUDGET { self.next_arrival() } else { Ok(None) });
             let (buffer, origin) = self.note(next).flatten()?;
-            match wire::parse(&buffer) {
+            match wire::parse(&buffer).filter(|_| self.is_in_partition()) {
                 // The card returns the interface's own multicast.
-                _ if (origin.lid, origin.queue_pair) == (self.lid, self.own.queue_pair) => {}
+                _ if origin == Some((self.lid, self.own.queue_pair)) => {}
                 Some(Packet::Ip) => return Some(buffer),
                 Some(Packet::Question { target, from, link }) => self.answer(target, from, link),
                 Some(Packet::Answer { ip, link }) => self.learn(ip, link, false),
@@ -107,6 +171,31 @@ impl<H: Hal> Link<H> {
             used = Some(buffer);
         }
         None
+    }
+
+    pub(super) fn post(&mut self, buffer: Buffer) -> Result<(), Error> {
+        match &mut self.connected {
+            Some(connected) if is_large(&buffer) => Ok(connected.receives.receive(0, buffer)?),
+            _ => self.lane.post(buffer),
+        }
+    }
+
+    /// Datagrams and connections take turns, so that neither can starve the other.
+    fn next_arrival(&mut self) -> Result<Option<Arrival>, Error> {
+        self.datagrams_first ^= true;
+        for is_datagram in [self.datagrams_first, !self.datagrams_first] {
+            let arrival = if is_datagram {
+                let datagram = self.lane.next()?;
+                self.send_backlog();
+                datagram.map(|(buffer, origin)| (buffer, Some((origin.lid, origin.queue_pair))))
+            } else {
+                self.next_message()?.map(|buffer| (buffer, None))
+            };
+            if arrival.is_some() {
+                return Ok(arrival);
+            }
+        }
+        Ok(None)
     }
 
     fn answer(&mut self, target: IpAddr, from: Option<IpAddr>, link: Option<LinkAddress>) {
@@ -130,7 +219,7 @@ impl<H: Hal> Link<H> {
         if let Some(&(own, _)) = alike.min_by_key(|&&own| !is_on_network(target, own)) {
             let to = match target {
                 IpAddr::V4(_) => Ipv4Addr::BROADCAST.into(),
-                IpAddr::V6(target) => wire::solicited_node(target).into(),
+                IpAddr::V6(target) => solicited_node(target).into(),
             };
             self.send_message(&wire::discovery(own, self.own, target, None), to);
         }
@@ -144,8 +233,11 @@ impl<H: Hal> Link<H> {
 
     /// Sends the IP packet that `write` writes. It is given less than `length` only if no buffer holds that.
     pub(super) fn send<R>(&mut self, length: usize, write: impl FnOnce(&mut [u8]) -> R) -> R {
-        let fits = self.broadcast().is_some_and(|group| length <= group.mtu() - HEADER);
-        let mut taken = if fits { self.lane.take() } else { None };
+        let mut taken = match (self.mtu().is_some_and(|mtu| length <= mtu), &mut self.connected) {
+            (true, Some(connected)) => connected.spare.pop(),
+            (true, None) => self.lane.take(),
+            (false, _) => None,
+        };
         let buffer = taken.as_mut().unwrap_or(&mut self.waste);
         let _ = buffer.set_len_uncleared(length.saturating_add(HEADER).min(buffer.capacity()));
         buffer.fill(0);
@@ -179,42 +271,56 @@ impl<H: Hal> Link<H> {
         self.neighbour(hop)?.route()
     }
 
-    fn dispatch(&mut self, buffer: Buffer, hop: IpAddr) {
-        let may_wait = self.lane.spare() >= RESERVE;
-        let way = match is_group(hop) {
-            true => self.group(wire::group_of(hop)).map(Entry::way),
+    fn way(&mut self, hop: IpAddr) -> Option<(Option<Way>, &mut Waiting)> {
+        match is_group(hop) {
+            true => self.group(wire::group_of(hop, self.partition)).map(Entry::way),
             false => self.neighbour(hop).map(Neighbour::way),
-        };
-        let refused = match way {
-            Some((Some((destination, mtu)), _)) => return self.transmit(buffer, &destination, mtu),
+        }
+    }
+
+    fn dispatch(&mut self, buffer: Buffer, hop: IpAddr) {
+        let large = self.connected.as_ref().filter(|_| is_large(&buffer));
+        let may_wait = large.map_or(self.lane.spare(), |connected| connected.spare.len()) >= RESERVE;
+        let refused = match self.way(hop) {
+            Some((Some(way), _)) => return self.transmit(buffer, &way),
             Some((None, waiting)) if may_wait => waiting.push_back(buffer).err(),
             _ => Some(buffer),
         };
         refused.into_iter().for_each(|buffer| self.discard(buffer));
     }
 
-    fn transmit(&mut self, buffer: Buffer, to: &DatagramAddress, mtu: usize) {
-        if buffer.len() > mtu {
-            return self.discard(buffer);
+    fn transmit(&mut self, buffer: Buffer, way: &Way) {
+        if is_large(&buffer) {
+            self.transmit_large(buffer, way);
+        } else if buffer.len() <= way.mtu {
+            self.send_datagram(buffer, &way.to);
+        } else {
+            self.discard(buffer);
         }
+    }
+
+    pub(super) fn send_datagram(&mut self, buffer: Buffer, to: &DatagramAddress) {
         let sent = self.lane.send(buffer, to);
         self.note(sent);
     }
 
     /// Sends what has waited, or drops it if there is no way.
-    pub(super) fn release(&mut self, waiting: Waiting, way: Option<(DatagramAddress, usize)>) {
+    pub(super) fn release(&mut self, waiting: Waiting, way: Option<Way>) {
         waiting.into_iter().for_each(|buffer| match &way {
-            Some((destination, mtu)) => self.transmit(buffer, destination, *mtu),
+            Some(way) => self.transmit(buffer, way),
             None => self.discard(buffer),
         });
     }
 
-    fn discard(&mut self, buffer: Buffer) {
-        self.lane.give_back(buffer);
+    pub(super) fn discard(&mut self, buffer: Buffer) {
+        match &mut self.connected {
+            Some(connected) if is_large(&buffer) => connected.spare.push(buffer),
+            _ => self.lane.give_back(buffer),
+        }
         self.count_dropped();
     }
 
-    fn count_dropped(&mut self) {
+    pub(super) fn count_dropped(&mut self) {
         self.dropped = self.dropped.wrapping_add(1);
     }
 

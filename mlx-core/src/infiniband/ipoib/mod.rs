@@ -1,8 +1,13 @@
-//! IP over InfiniBand, in datagram mode.
+//! IP over InfiniBand.
 
+mod config;
+mod connected;
+mod fragments;
 mod groups;
+mod handshake;
 mod link;
 mod neighbours;
+mod partition;
 #[cfg(feature = "smoltcp")]
 mod smoltcp;
 mod wire;
@@ -10,80 +15,19 @@ mod wire;
 use core::fmt;
 use core::net::{IpAddr, Ipv4Addr};
 
-use self::groups::Entry;
+pub use self::config::IpoibConfig;
 use self::link::Link;
-use self::neighbours::Neighbour;
 #[cfg(feature = "smoltcp")]
 pub use self::smoltcp::{IpoibReceiveToken, IpoibSendToken};
+use self::wire::HEADER;
 pub use self::wire::LinkAddress;
-use self::wire::{ALL_NODES, HEADER};
-use super::lane::{Lane, Shape};
 use super::{Management, Route};
-use crate::dma::PrivateSlice;
+use crate::ethernet::discovery::{ALL_NODES, solicited_node};
 use crate::hal::Hal;
-use crate::rdma::management::early_address;
-use crate::rdma::{Buffer, Domain, LocalAddress, QueuePairConfig, RdmaError};
-use crate::{Device, Error, EventQueue, MemoryNeeds, QueueError};
+use crate::rdma::{Buffer, Domain, RdmaError};
+use crate::{Device, Error, QueueError};
 
-/// A longer datagram than its buffer would stop the queue pair, so each takes the largest.
-const BUFFER_BYTES: usize = 4096;
-const GROUPS: usize = 16;
-
-/// The size of an [`Ipoib`] interface.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct IpoibConfig<'a> {
-    depth: usize,
-    neighbours: usize,
-    events: Option<&'a EventQueue>,
-}
-
-impl<'a> IpoibConfig<'a> {
-    /// The defaults that each method names.
-    pub const fn new() -> Self {
-        Self { depth: 64, neighbours: 32, events: None }
-    }
-
-    /// The buffers of 4 KiB for each direction, at least 8: 64 by default.
-    pub const fn depth(mut self, buffers: usize) -> Self {
-        self.depth = buffers;
-        self
-    }
-
-    /// How many neighbours it remembers, up to 4,096: 32 by default.
-    pub const fn neighbours(mut self, neighbours: usize) -> Self {
-        self.neighbours = neighbours;
-        self
-    }
-
-    /// Lets it be armed, to raise an event there when a packet arrives.
-    pub const fn notify(mut self, events: &'a EventQueue) -> Self {
-        self.events = Some(events);
-        self
-    }
-
-    /// The memory that it takes, on a CPU with cache lines of `cache_line` bytes.
-    pub const fn memory(&self, cache_line: usize) -> MemoryNeeds {
-        let neighbours = self.neighbours.saturating_mul(size_of::<Option<Neighbour>>());
-        (self.lane().memory(cache_line).plus(Domain::MEMORY).plus(LocalAddress::MEMORY))
-            .plus(MemoryNeeds::private(neighbours.saturating_add(GROUPS * size_of::<Option<Entry>>()), 2))
-            .plus(MemoryNeeds::objects(GROUPS))
-    }
-
-    const fn lane(&self) -> Shape<'a> {
-        // The broadcast group says what the key is.
-        let config = QueuePairConfig::datagram(0);
-        Shape { config, depth: self.depth, receives: self.depth, bytes: BUFFER_BYTES, events: self.events }
-    }
-}
-
-impl Default for IpoibConfig<'_> {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
-/// A network interface on an InfiniBand port, in the default partition. It carries bare IPv4 and IPv6 packets,
+/// A network interface on an InfiniBand port, in one partition. It carries bare IPv4 and IPv6 packets,
 /// and finds and answers its neighbours by itself.
 ///
 /// Keep calling [`serve`](Self::serve) and [`receive`](Self::receive). With the `smoltcp` feature it is a network
@@ -115,14 +59,9 @@ pub struct Ipoib<H: Hal> {
 impl<H: Hal> Device<H> {
     /// Creates an IPoIB interface. It comes up once a subnet manager has let it join the broadcast group.
     pub async fn create_ipoib(&mut self, config: IpoibConfig<'_>) -> Result<Ipoib<H>, Error> {
-        Error::check_range("the depth of an IPoIB interface", config.depth, 8, 1 << 14)?;
-        Error::check_range("the number of neighbours", config.neighbours, 1, 4096)?;
-        let (domain, platform) = (self.create_domain().await?, self.engine().platform.clone());
-        let address = early_address(self.control().await).await?;
-        let neighbours = PrivateSlice::from_fn(&platform, config.neighbours, |_| None)?;
-        let groups = PrivateSlice::from_fn(&platform, GROUPS, |_| None)?;
-        let lane = Lane::open(self, &domain, &address, config.lane()).await?;
-        let mut link = Link::new(lane, platform, neighbours, groups)?;
+        config.check()?;
+        let domain = self.create_domain().await?;
+        let mut link = Link::open(self, &domain, &config).await?;
         link.join(Ipv4Addr::BROADCAST.into())?;
         Ok(Ipoib { link, lent: None, domain })
     }
@@ -148,7 +87,7 @@ impl<H: Hal> Ipoib<H> {
         )?;
         if let IpAddr::V6(address) = address {
             self.link.join(ALL_NODES.into())?;
-            self.link.join(wire::solicited_node(address).into())?;
+            self.link.join(solicited_node(address).into())?;
         }
         let _ = self.link.addresses.push((address, prefix));
         Ok(())
@@ -166,7 +105,7 @@ impl<H: Hal> Ipoib<H> {
         self.link.join(group)
     }
 
-    /// Joins groups and finds neighbours, also again after the subnet has changed. Call it after
+    /// Joins groups, finds neighbours and connects to them, also again after the subnet has changed. Call it after
     /// [`Management::serve`]. It waits for nothing but firmware.
     pub async fn serve(
         &mut self,
@@ -174,12 +113,27 @@ impl<H: Hal> Ipoib<H> {
         management: &mut Management<H>,
     ) -> Result<(), Error> {
         self.domain.check(device.engine())?;
-        self.link.serve(device, management).await
+        // A move to another P_Key index posts every receive anew.
+        self.lent.take().map_or(Ok(()), |buffer| self.link.post(buffer))?;
+        self.link.serve(device, management, &self.domain).await
     }
 
     /// The longest IP packet, once the interface is up.
     pub fn mtu(&self) -> Option<usize> {
-        self.link.broadcast().map(|group| group.mtu() - HEADER)
+        self.link.mtu()
+    }
+
+    /// The longest IP packet that goes to this address in one piece, as things stand. In connected mode that is
+    /// a datagram's until there is a connection, and then the lesser of the two sides' MTUs. Until the way is
+    /// known it starts to look, and returns `None`.
+    pub fn mtu_to(&mut self, address: IpAddr) -> Option<usize> {
+        self.link.mtu_to(address)
+    }
+
+    /// Why a connection could not be made or was lost, if that has happened since the last call. The interface
+    /// goes on, with datagrams or a new connection.
+    pub fn take_connection_error(&mut self) -> Option<Error> {
+        self.link.connected.as_mut()?.error.take()
     }
 
     /// Its address on the link. The GID's prefix is right once the interface is up.
@@ -194,9 +148,12 @@ impl<H: Hal> Ipoib<H> {
 
     /// Sends an IP packet, or returns `false` if no buffer is free until more has been received. While its
     /// neighbour is being found, up to three packets wait.
+    ///
+    /// In connected mode, one that is longer than [`mtu_to`](Self::mtu_to) is cut into fragments, unless it has
+    /// options or comes from another host that forbids that.
     pub fn send(&mut self, packet: &[u8]) -> Result<bool, Error> {
-        RdmaError::check_count("bytes in a packet", packet.len() as u64, (BUFFER_BYTES - HEADER) as u64)?;
-        if self.link.lane.spare() == 0 {
+        RdmaError::check_count("bytes in a packet", packet.len() as u64, self.link.longest() as u64)?;
+        if !self.link.has_room() {
             return Ok(false);
         }
         self.link.send(packet.len(), |place| place.copy_from_slice(packet));
@@ -215,14 +172,15 @@ impl<H: Hal> Ipoib<H> {
         self.link.resolve(address)
     }
 
-    /// Fails once the queue pair has, which smoltcp's traits have no way to say.
+    /// Fails once the queue pair for datagrams has, which smoltcp's traits have no way to say.
     pub fn check(&self) -> Result<(), Error> {
         self.link.failure.map_or(Ok(()), Err)
     }
 
     /// Asks for one event when a packet arrives. Returns `true` if there is work already.
     pub fn arm(&mut self) -> Result<bool, QueueError> {
-        Ok(self.link.lane.pair.arm()? || self.link.has_work)
+        let on_connections = self.link.connected.as_mut().map_or(Ok(false), |it| it.completions.arm())?;
+        Ok(self.link.lane.pair.arm()? || on_connections || self.link.has_work)
     }
 
     fn fetch(&mut self) {

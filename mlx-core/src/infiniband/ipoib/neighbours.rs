@@ -6,7 +6,7 @@ use core::task::Poll;
 use core::time::Duration;
 
 use super::LinkAddress;
-use super::link::{Link, Waiting};
+use super::link::{Link, Waiting, Way};
 use crate::hal::Hal;
 use crate::infiniband::{Management, Query, Route};
 use crate::rdma::{DatagramAddress, Endpoint};
@@ -19,7 +19,8 @@ const LIFETIME: Duration = Duration::from_secs(30);
 pub(super) struct Neighbour {
     ip: IpAddr,
     link: Option<LinkAddress>,
-    route: Option<(Route, DatagramAddress)>,
+    /// With the address and the greatest length of its datagrams.
+    route: Option<(Route, DatagramAddress, usize)>,
     query: Option<Query<Route>>,
     /// When to ask for the route, if that is needed.
     route_due: Option<Duration>,
@@ -40,8 +41,9 @@ impl Neighbour {
     }
 
     /// Where its packets go and how long they may be, and where they wait until that is known.
-    pub(super) fn way(&mut self) -> (Option<(DatagramAddress, usize)>, &mut Waiting) {
-        (self.route.map(|(route, destination)| (destination, route.mtu.into())), &mut self.waiting)
+    pub(super) fn way(&mut self) -> (Option<Way>, &mut Waiting) {
+        let way = |((route, to, mtu), link)| Way { to, mtu, neighbour: Some((link, route)) };
+        (self.route.zip(self.link).map(way), &mut self.waiting)
     }
 }
 
@@ -87,8 +89,15 @@ impl<H: Hal> Link<H> {
         self.has_work = true;
     }
 
+    /// Asks again at once for the addresses that an interface has had.
+    pub(super) fn doubt(&mut self, link: LinkAddress) {
+        let believed =
+            self.neighbours.iter_mut().flatten().filter(|it| it.link == Some(link) && it.questions == 0);
+        believed.for_each(|entry| entry.due = Duration::ZERO);
+    }
+
     pub(super) fn serve_neighbours(&mut self, management: &mut Management<H>) {
-        let (now, queue_key) = (self.platform.now(), self.broadcast().map(|group| group.queue_key()));
+        let (now, broadcast) = (self.platform.now(), self.broadcast().copied());
         for index in 0..self.neighbours.len() {
             let Some(place) = self.neighbours.get_mut(index) else { break };
             let is_over = |entry: &mut Neighbour| {
@@ -99,7 +108,7 @@ impl<H: Hal> Link<H> {
                 self.release(entry.waiting, None);
                 continue;
             }
-            let (Some(entry), Some(queue_key)) = (place, queue_key) else { continue };
+            let (Some(entry), Some(broadcast)) = (place, broadcast) else { continue };
             // A question that has no buffer waits, so that one neighbour cannot use up another's attempts.
             let question = (now >= entry.due && self.lane.spare() > 0).then(|| {
                 (entry.questions, entry.due) = (entry.questions + 1, now.saturating_add(INTERVAL));
@@ -107,13 +116,16 @@ impl<H: Hal> Link<H> {
             });
             match (entry.link, entry.query.as_ref().map(|query| management.answer(query))) {
                 (Some(link), None) if entry.route_due.is_some_and(|due| now >= due) => {
-                    entry.query = management.find_route(link.gid).ok();
+                    entry.query = management.find_route_in(link.gid, self.partition).ok();
                 }
                 (Some(link), Some(Poll::Ready(answer))) => {
                     let mut peer = Endpoint::new(link.gid, link.queue_pair);
-                    peer.queue_key = queue_key;
-                    let usable =
-                        |route: Route| Some((route, self.lane.pair.destination(route.to(peer)).ok()?));
+                    peer.queue_key = broadcast.queue_key();
+                    // A path may take more than the link's MTU, which is all that a neighbour is ready for.
+                    let usable = |route: Route| {
+                        let to = self.lane.pair.destination(route.to(peer)).ok()?;
+                        Some((route, to, broadcast.mtu().min(route.mtu.into())))
+                    };
                     let found = answer.ok().and_then(usable);
                     // Traffic outlasts a subnet manager.
                     (entry.route, entry.query) = (found.or(entry.route), None);

@@ -11,7 +11,7 @@ use super::wire::HEADER;
 use crate::hal::Hal;
 
 /// The stack reads the MTU once, so make its interface when [`Ipoib::mtu`] is known. Before that it is told the
-/// usual 2044. Give the stack and the interface the same addresses.
+/// usual 2044, or that of connected mode. Give the stack and the interface the same addresses.
 impl<H: Hal> phy::Device for Ipoib<H> {
     type RxToken<'a> = IpoibReceiveToken<'a>;
     type TxToken<'a> = IpoibSendToken<'a, H>;
@@ -22,13 +22,14 @@ impl<H: Hal> phy::Device for Ipoib<H> {
     }
 
     fn transmit(&mut self, _now: Instant) -> Option<Self::TxToken<'_>> {
-        (self.link.lane.spare() > 0).then_some(IpoibSendToken(&mut self.link))
+        self.link.has_room().then_some(IpoibSendToken(&mut self.link))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ip;
-        capabilities.max_transmission_unit = self.mtu().unwrap_or(2048 - HEADER);
+        capabilities.max_transmission_unit =
+            self.mtu().or(self.link.connected.as_ref().map(|it| it.mtu)).unwrap_or(2048 - HEADER);
         capabilities
     }
 }

@@ -251,16 +251,26 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
 
     /// The memory that the queue pair takes.
     pub const fn memory(&self) -> MemoryNeeds {
+        self.memory_with(self.shared.is_some(), self.sends_on.is_some())
+    }
+
+    /// The same, once it has been given shared receives and a shared completion queue.
+    #[cfg(feature = "infiniband")]
+    pub(crate) const fn memory_as_member(&self) -> MemoryNeeds {
+        self.memory_with(true, true)
+    }
+
+    const fn memory_with(&self, shares_receives: bool, shares_completions: bool) -> MemoryNeeds {
         let blocks = self.settings.blocks();
         let mut shape = self.settings.receives();
         (shape.depth, shape.spans) = (at_most(shape.depth, DEEPEST), at_most(shape.spans, 32));
-        let receives = if self.shared.is_some() { Members::MEMORY } else { shape.memory() };
+        let receives = if shares_receives { Members::MEMORY } else { shape.memory() };
         let rings = Sends::memory(blocks, self.settings.asks()).plus(receives);
-        let sent = match self.sends_on {
-            Some(_) => Member::MEMORY,
-            None => Completions::memory((blocks + shape.depth).next_power_of_two()),
+        let sent = match shares_completions {
+            true => Member::MEMORY,
+            false => Completions::memory((blocks + shape.depth).next_power_of_two()),
         };
-        let received = self.shared.is_some() || self.receives_on.is_some();
+        let received = shares_receives || self.receives_on.is_some();
         rings
             .plus(CommandQueue::memory_for_input(CreateQueuePair::SIZE + rings.coherent / 512))
             .plus(if received { sent.plus(Member::MEMORY) } else { sent })

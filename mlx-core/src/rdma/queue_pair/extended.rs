@@ -9,14 +9,13 @@ use mlx_regs::shared_receive::{
     AllocateExtendedDomain, CreateExtendedQueue, DestroyExtendedQueue, FreeExtendedDomain,
 };
 
-use super::completion::Entry;
 use super::hub::SharedReceived;
 use super::receive::Receives;
 use super::shared_receive::{SharedReceives, report_mishap};
 use crate::device::{Control, Creating, Kind, Owner, Recovery, field};
 use crate::dma::{Claim, Lease, Shared, Use};
 use crate::hal::Hal;
-use crate::queue::Function;
+use crate::queue::{Entry, Function};
 use crate::rdma::memory::domain::check_current;
 use crate::rdma::{Completion, Domain, Extended, SharedReceiveConfig, SharedReceiveQueue};
 use crate::{Device, Error, MemoryNeeds, QueueError, QueueId};

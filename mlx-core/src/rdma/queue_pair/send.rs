@@ -74,6 +74,8 @@ pub(crate) fn both_fences(one: Fence, other: Fence) -> Fence {
 enum Lack {
     Room,
     Atomics,
+    /// The peer can have no SRQ of that number.
+    Queue,
     /// For a datagram of that many bytes.
     Mtu(u64),
 }

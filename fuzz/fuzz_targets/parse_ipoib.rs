@@ -1,0 +1,78 @@
+//! IPoIB's datagrams and private data as the interface reads them, and any packet as it cuts it into fragments.
+
+#![no_main]
+#![expect(dead_code, reason = "the interface uses the rest")]
+
+// These files name what they use by its place in `mlx-core`.
+#[path = "../../mlx-core/src/ethernet"]
+mod ethernet {
+    pub(crate) mod checksum;
+    pub(crate) mod discovery;
+    pub(crate) mod headers;
+}
+#[path = "../../mlx-core/src/infiniband/ipoib/fragments.rs"]
+mod fragments;
+#[path = "../../mlx-core/src/infiniband/ipoib/wire.rs"]
+mod wire;
+
+use arbitrary::Arbitrary;
+use etherparse::defrag::IpDefragPool;
+use etherparse::{PacketBuilder, SlicedPacket};
+use libfuzzer_sys::fuzz_target;
+use mlx_core::rdma;
+use mlx_fuzz::Patch;
+
+use self::fragments::Cutting;
+use self::wire::{HEADER, LinkAddress};
+
+#[derive(Arbitrary, Debug)]
+struct Input {
+    is_ipv6: bool,
+    is_own: bool,
+    is_answer: bool,
+    payload: u16,
+    mtu: u8,
+    patches: Vec<Patch>,
+    greeting: Vec<u8>,
+}
+
+fuzz_target!(|input: Input| {
+    assert!(wire::longest_message(&input.greeting).is_none_or(|longest| longest > HEADER));
+
+    assert!(wire::greeter(&input.greeting, rdma::Gid([1; 16])).is_none_or(|link| link.queue_pair < 1 << 24));
+    let ip = if input.is_ipv6 { [0x20; 16].into() } else { [10; 4].into() };
+    let link = LinkAddress { queue_pair: 9, gid: rdma::Gid([1; 16]), is_connected: input.is_own };
+    let mut message = wire::discovery(ip, link, ip, input.is_answer.then_some(Some(link)));
+    input.patches.iter().copied().for_each(|patch| patch.apply(&mut message));
+    assert!(wire::parse(&message).is_some() || !input.patches.is_empty());
+
+    let (mut packet, mtu) = (vec![0; HEADER], 256 << (input.mtu % 5));
+    let headers = match input.is_ipv6 {
+        true => PacketBuilder::ipv6([0x20; 16], [0x21; 16], 64),
+        false => PacketBuilder::ipv4([10; 4], [11; 4], 64),
+    };
+    let payload = Vec::from_iter((0..mtu + usize::from(input.payload) % 9000).map(|at| (at % 251) as u8));
+    headers.udp(7, 7).write(&mut packet, &payload).unwrap();
+    input.patches.iter().copied().for_each(|patch| patch.apply(&mut packet[..64]));
+    wire::parse(&packet);
+    let cutting = wire::frame(&mut packet).and_then(|_| Cutting::start(&packet, 1, |_| input.is_own));
+    let Some(mut cutting) = cutting else { return assert!(!input.is_own || !input.patches.is_empty()) };
+
+    let (mut fragment, mut pool, mut joined) = (vec![0; mtu], IpDefragPool::<(), ()>::new(), None);
+    loop {
+        let (length, more) = cutting.next(&packet, &mut fragment).unwrap();
+        if let Ok(sliced) = SlicedPacket::from_ip(&fragment[HEADER..length]) {
+            joined = pool.process_sliced_packet(&sliced, (), ()).ok().flatten();
+        }
+        if !more {
+            break;
+        }
+    }
+    // A packet that was a fragment already has no whole.
+    match joined {
+        Some(joined) => {
+            assert!(joined.payload == packet[HEADER + if packet[HEADER] >> 4 == 4 { 20 } else { 40 }..])
+        }
+        None => assert!(!input.patches.is_empty()),
+    }
+});
