@@ -4,6 +4,7 @@
 //! nanoseconds a packet, or under callgrind the number of packets that were counted.
 
 mod application;
+mod lane;
 mod ledger;
 mod measure;
 mod responder;
@@ -14,7 +15,8 @@ mod workload;
 
 use std::process::ExitCode;
 
-use crate::workload::{Bench, WORKLOADS};
+use crate::lane::Bench;
+use crate::workload::WORKLOADS;
 
 /// The length of every frame.
 const LENGTH: usize = 64;
@@ -62,7 +64,7 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     };
     let mut bench = Bench::new(workload);
-    let figure = measure::run(&mut bench.lane);
+    let figure = measure::run(&mut bench);
     bench.finish();
     println!("{figure:.2}");
     ExitCode::SUCCESS

@@ -7,7 +7,7 @@ use std::time::Instant;
 const STEPS: usize = 256;
 const SAMPLES: usize = 301;
 /// The samples of the warm-up, and those that callgrind counts.
-const COUNTED: usize = 16;
+const COUNTED: usize = 4;
 
 /// A program, and the card that answers it.
 pub(crate) trait Measured {

@@ -99,10 +99,6 @@ mod format;
 #[cfg(doctest)]
 mod misuse;
 
-/// Whether the datapath has its short cuts for plain frames. With `opt-level = "z"` it does without,
-/// and every frame takes the general path.
-const FAST_PATHS: bool = !cfg!(small);
-
 pub use command::{CommandObserver, CommandRecord, Exchange};
 pub use device::{Clock, Config, Device, Event, FirmwareVersion, Info};
 pub use dma::needs::MemoryNeeds;

@@ -99,6 +99,25 @@ fn a_program_that_only_sends_gets_each_frame_out_at_once() {
 }
 
 #[test]
+fn answers_are_out_once_the_stack_has_taken_all_that_arrived() {
+    let mut station = Station::roomy(Options::new());
+    let wire = station.card.test_wire();
+    for count in 1..=20 {
+        let frames: Vec<_> = (0..count).map(|number| Station::frame(60, number)).collect();
+        frames.iter().for_each(|frame| wire.inject(frame));
+        // Every third gets none, which is sometimes the last.
+        let answered = |frame: &[u8]| frame[21] % 3 != 2;
+        while let Some((frame, answer)) = station.adapter.receive(NOW) {
+            frame.consume(|frame| {
+                answered(frame).then(|| answer.consume(60, |copy| copy.copy_from_slice(frame)))
+            });
+        }
+        assert_eq!(wire.take(), frames.into_iter().filter(|frame| answered(frame)).collect::<Vec<_>>());
+    }
+    station.close();
+}
+
+#[test]
 fn a_full_send_ring_holds_the_sender_back_but_not_the_receiver() {
     let mut station = Station::roomy(Options::new().late(true));
     let wire = station.card.test_wire();

@@ -21,7 +21,6 @@ const BUILDS: &[(&str, Step)] = &[
     ("clippy", lint::clippy),
     ("docs", lint::docs),
     ("cross", firmware::cross),
-    ("portable", portable),
     ("bench", bench::check),
     ("fuzz", fuzz::check),
     ("races", crate::races::check),
@@ -109,28 +108,6 @@ fn evidence_test(context: &Context, test: &str, filter: &str) -> Result<Outcome>
     let command =
         cmd!(context.shell, "cargo test --locked --workspace --test {test} -- --include-ignored {filter}");
     run_within(command.env("MLX_SHARED", shared), minutes(10))?;
-    Ok(Outcome::Passed)
-}
-
-/// The datapath's tests on the path of a target without a vector unit. Unoptimised, this builds quickly, and beside
-/// the build of `cargo test --workspace` rather than over it.
-fn portable(context: &Context) -> Result<Outcome> {
-    let settings =
-        ["mlx-core", "mlx-sim"].map(|name| format!("--config=profile.dev.package.{name}.opt-level=0"));
-    let tests = [
-        "bursts::",
-        "fast_paths::",
-        "receive_",
-        "send_",
-        "shared_completions::",
-        "stale_bytes::",
-        "traffic::",
-    ];
-    let command = cmd!(
-        context.shell,
-        "cargo test --locked --workspace {settings...} --test driver -- --include-ignored --skip a_million_frames {tests...}"
-    );
-    run_within(command.env("MLX_PORTABLE", "1"), minutes(10))?;
     Ok(Outcome::Passed)
 }
 

@@ -152,15 +152,9 @@ fn run_images(shell: &Shell, architectures: &[Architecture]) -> Result<()> {
     footprint.check()
 }
 
-/// The CI step. Its short form runs only the minimal image; the whole one adds the driver's tests without fast paths,
-/// and the instruction counts.
+/// The CI step. Its short form runs only the minimal image; the whole one adds the others, and the instruction counts.
 pub(crate) fn step(context: &Context) -> Result<Outcome> {
     if context.full {
-        let small = r#"--config=profile.dev.package.mlx-core.opt-level="z""#;
-        run_within(
-            cmd!(context.shell, "cargo test --quiet --locked {small} -pmlx-core --test=driver"),
-            minutes(15),
-        )?;
         cost::check(context.shell)?;
     }
     run_images(context.shell, if context.full { &Architecture::ALL } else { &[] })?;

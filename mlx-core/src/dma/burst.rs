@@ -2,15 +2,12 @@
 
 use core::fmt;
 use core::ops::Range;
-use core::ptr::NonNull;
 
 use super::cache::prefetch;
-use super::frame::check_room;
-use super::plain_run::{PlainBound, START};
-use super::pool::Buffers;
+use super::frame::{check_room, copy_front};
 use super::spares::Spares;
 use super::unroll::copy;
-use super::{Detail, Frame, FrameMut, Packet, Piece, Pool, PrivateSlice};
+use super::{Detail, Frame, FrameMut, Frames, Packet, Piece, Pool, PrivateSlice};
 use crate::{BufferError, Error, MemoryNeeds};
 
 /// A batch of frames from one pool, in order.
@@ -41,12 +38,13 @@ pub struct Burst {
     pub(super) len: usize,
     /// Whether any frame may take several buffers.
     pub(super) scattered: bool,
-    pub(super) plain: PlainBound,
+    /// Whether any place may ever have held a frame with an `info`.
+    pub(super) has_received: bool,
     pub(super) spares: Spares,
     _tag_room: TagRoom,
 }
 
-/// A word in which a `Result` can keep its tag. Were that in `scattered`, a CPU that needs aligned
+/// A word in which a `Result` can keep its tag. Were that in a flag, a CPU that needs aligned
 /// accesses would move the bytes around it one by one.
 #[repr(usize)]
 enum TagRoom {
@@ -65,7 +63,7 @@ impl Burst {
             details: PrivateSlice::filled(platform, capacity, Detail::default())?,
             len: 0,
             scattered: false,
-            plain: PlainBound::unknown(),
+            has_received: false,
             _tag_room: TagRoom::Unused,
             spares: Spares::new(&pool.0, pool.capacity(), capacity)?,
             pool: pool.clone(),
@@ -115,21 +113,19 @@ impl Burst {
     }
 
     /// The frame at `index`.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, index: usize) -> Option<Frame<'_>> {
-        self.frames_from(index).next()
+        let (buffers, details) = self.filled();
+        Some(Frame::new(&self.pool.0, *buffers.get(index)?, details.get(index)?))
     }
 
     /// The frame at `index`, to be changed.
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, index: usize) -> Option<FrameMut<'_>> {
         let buffer = *self.filled().0.get(index)?;
-        Some(FrameMut {
-            pool: &self.pool.0,
-            plain: &self.plain,
-            buffer,
-            detail: self.details.get_mut(index)?,
-        })
+        // SAFETY: there are as many details as buffers.
+        let detail = unsafe { self.details.get_unchecked_mut(index) };
+        Some(FrameMut { pool: &self.pool.0, buffer, detail })
     }
 
     /// The frames, in order.
@@ -148,9 +144,15 @@ impl Burst {
     /// The frames, in order, to be changed.
     #[inline]
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = FrameMut<'_>> {
-        let (pool, plain) = (&*self.pool.0, &self.plain);
-        let frames = self.buffers.iter().zip(self.details.iter_mut()).take(self.len);
-        frames.map(move |(&buffer, detail)| FrameMut { pool, plain, buffer, detail })
+        self.frames_mut_from(0)
+    }
+
+    #[inline(always)]
+    pub(super) fn frames_mut_from(&mut self, index: usize) -> impl ExactSizeIterator<Item = FrameMut<'_>> {
+        let (pool, frames) = (&*self.pool.0, index..self.len);
+        let buffers = self.buffers.get(frames.clone()).unwrap_or_default();
+        let details = self.details.get_mut(frames).unwrap_or_default();
+        buffers.iter().zip(details).map(move |(&buffer, detail)| FrameMut { pool, buffer, detail })
     }
 
     /// Asks the CPU to fetch the start of each frame into its cache, and does not wait. Call it after receiving,
@@ -167,13 +169,13 @@ impl Burst {
     pub fn allocate(&mut self, count: usize, length: usize) -> Result<usize, BufferError> {
         let first = self.len;
         let added = self.allocate_uncleared(count, length)?;
-        self.iter_mut().skip(first).for_each(|frame| frame.into_head().fill(0));
+        self.frames_mut_from(first).for_each(|frame| frame.into_head().fill(0));
         Ok(added)
     }
 
     /// Like [`allocate`](Self::allocate), but faster: the frames hold the bytes of earlier ones, for a caller
     /// who overwrites them all.
-    #[inline]
+    #[inline(always)]
     pub fn allocate_uncleared(&mut self, count: usize, length: usize) -> Result<usize, BufferError> {
         let pool = &*self.pool.0;
         check_room(length, pool.buffer_size.into())?;
@@ -186,35 +188,54 @@ impl Burst {
         // SAFETY: no more were taken than `buffers` has places, and `details` has as many.
         let (buffers, details) =
             unsafe { (buffers.get_unchecked_mut(..added), details.get_unchecked_mut(..added)) };
-        Detail::fill_blank(details, pool.headroom, length as u16);
-        copy(buffers, fresh);
-        self.plain.append(self.len, length as u32);
-        if length <= START {
-            self.plain.forget();
+        if self.has_received {
+            details.fill(Detail::blank(length as u16));
+        } else {
+            details.iter_mut().for_each(|detail| detail.renew(length));
         }
+        copy(buffers, fresh);
         self.len += added;
         Ok(added)
     }
 
     /// Appends a frame of `length` zeros, in as many buffers as it needs, for the caller to fill.
+    #[inline(always)]
     pub fn add(&mut self, length: usize) -> Result<FrameMut<'_>, BufferError> {
-        let mut frame = self.add_uncleared(length)?;
-        frame.segments_mut().for_each(|segment| segment.fill(0));
-        Ok(frame)
+        if length <= self.pool.buffer_size() {
+            let mut frame = self.add_head(length as u16)?;
+            frame.head_mut().fill(0);
+            return Ok(frame);
+        }
+        self.add_scattered(length).map(FrameMut::cleared)
     }
 
     /// Like [`add`](Self::add), but faster: the frame holds the bytes of earlier ones, for a caller who
     /// overwrites them all.
+    #[inline]
     pub fn add_uncleared(&mut self, length: usize) -> Result<FrameMut<'_>, BufferError> {
+        if length <= self.pool.buffer_size() {
+            self.add_head(length as u16)
+        } else {
+            self.add_scattered(length)
+        }
+    }
+
+    /// Appends a frame of `length` bytes, which one buffer holds.
+    #[inline(always)]
+    pub(super) fn add_head(&mut self, length: u16) -> Result<FrameMut<'_>, BufferError> {
+        let (pool, index) = (&*self.pool.0, self.len);
+        let place = self.buffers.get_mut(index).ok_or(BufferError::BurstFull)?;
+        let &[buffer] = self.spares.take(pool, 1) else { return Err(BufferError::PoolEmpty) };
+        // SAFETY: there are as many details as buffers.
+        let detail = unsafe { self.details.get_unchecked_mut(index) };
+        (*place, *detail, self.len) = (buffer, Detail::blank(length), index + 1);
+        Ok(FrameMut { pool, buffer, detail })
+    }
+
+    fn add_scattered(&mut self, length: usize) -> Result<FrameMut<'_>, BufferError> {
         check_room(length, Self::LONGEST_FRAME)?;
-        if self.is_full() {
-            return Err(BufferError::BurstFull);
-        }
         let (index, size) = (self.len, self.pool.buffer_size());
-        if self.allocate_uncleared(1, length.min(size))? == 0 {
-            return Err(BufferError::PoolEmpty);
-        }
-        let mut last = self.buffers.get(index).copied().unwrap_or_default();
+        let mut last = self.add_head(size as u16)?.buffer;
         for filled in (size..length).step_by(size) {
             let Some(&buffer) = self.spares.take(&self.pool.0, 1).first() else {
                 self.truncate(index);
@@ -223,7 +244,8 @@ impl Burst {
             self.extend(
                 index,
                 last,
-                Piece { buffer, start: self.pool.0.headroom, length: size.min(length - filled) as u16 },
+                Piece::front(buffer, size.min(length - filled) as u16),
+                length.min(filled + size),
             );
             last = buffer;
         }
@@ -231,23 +253,52 @@ impl Burst {
     }
 
     /// Appends a copy of `frame`.
+    #[inline]
     pub fn push(&mut self, frame: &[u8]) -> Result<(), BufferError> {
-        self.add_uncleared(frame.len())?.copy_from(frame);
+        if frame.len() <= self.pool.buffer_size() {
+            let buffer = self.add_head(frame.len() as u16)?.buffer;
+            // SAFETY: the burst has just taken the buffer, which holds that many bytes.
+            unsafe { Piece::front(buffer, frame.len() as u16).memory(self.pool.0.base()).as_mut() }
+                .copy_from_slice(frame);
+            return Ok(());
+        }
+        self.add_scattered(frame.len()).map(|mut added| added.copy_from(frame))
+    }
+
+    /// Appends a copy of a frame of another burst or of a packet, of any pool, with its [`info`](Frame::info),
+    /// offloads and user word. That is how one frame goes to two queues, since a buffer has one owner.
+    #[doc(alias = "clone")]
+    pub fn push_frame(&mut self, frame: Frame<'_>) -> Result<(), BufferError> {
+        self.has_received = true;
+        let mut copy = self.add_uncleared(frame.len())?;
+        *copy.info_mut() = *frame.info();
+        copy.set_offloads(frame.offloads());
+        copy.set_user_word(frame.user_word());
+        let (mut sources, mut source) = (frame.segments(), &[][..]);
+        for mut place in copy.segments_mut() {
+            while !place.is_empty() {
+                if source.is_empty() {
+                    let Some(next) = sources.next() else { break };
+                    source = next;
+                }
+                let (front, back) = source.split_at(source.len().min(place.len()));
+                (place, source) = (copy_front(place, front), back);
+            }
+        }
         Ok(())
     }
 
-    /// Adds a piece, which is not empty, to the frame at `index`, whose last buffer is `last`.
-    pub(super) fn extend(&mut self, index: usize, last: u32, piece: Piece) {
+    /// Has `piece`, which is not empty, follow `last` in the frame at `index`, which then has `length` bytes.
+    pub(super) fn extend(&mut self, index: usize, last: u32, piece: Piece, length: usize) {
         self.pool.0.link(last, piece);
         if let Some(detail) = self.details.get_mut(index) {
-            detail.length += u32::from(piece.length);
+            detail.set_whole_length(length);
         }
         self.scattered = true;
-        self.plain.forget();
     }
 
     /// Makes one frame of the one at `index` and the next, without copying. The card gathers them.
-    /// It keeps the offloads of the first.
+    /// It keeps the offloads and the user word of the first.
     pub fn join(&mut self, index: usize) -> Result<(), BufferError> {
         let mut frames = self.frames_from(index);
         let (Some(front), Some(back)) = (frames.next(), frames.next()) else {
@@ -255,20 +306,14 @@ impl Burst {
         };
         let length = front.len() + back.len();
         check_room(length, Self::LONGEST_FRAME)?;
-        let pool = &*self.pool.0;
         // Only a head can be empty, and no later piece may be.
         let emptied = back.head().is_empty().then_some(back.buffer);
         if let (Some(last), Some(next)) =
             (front.pieces().last(), back.pieces().find(|piece| piece.len() != 0))
         {
-            pool.link(last.buffer, next);
+            self.extend(index, last.buffer, next, length);
         }
-        self.spares.give(pool, emptied.as_slice());
-        if let Some(detail) = self.details.get_mut(index) {
-            detail.length = length as u32;
-        }
-        self.scattered = true;
-        self.plain.forget();
+        self.give(emptied.as_slice());
         self.forget(index + 1..index + 2);
         Ok(())
     }
@@ -291,7 +336,7 @@ impl Burst {
             return Err((packet, BufferError::BurstFull));
         };
         self.scattered |= packet.frame().is_scattered();
-        self.plain.forget();
+        self.has_received = true;
         (*buffer, *detail) = (packet.buffer.take().unwrap_or_default(), packet.detail);
         self.len += 1;
         Ok(())
@@ -307,21 +352,85 @@ impl Burst {
     /// Frees the frames that `keep` refuses. The others stay in order.
     #[inline]
     pub fn retain(&mut self, mut keep: impl FnMut(Frame<'_>) -> bool) {
-        // Swapping leaves each frame in the burst exactly once, even if `keep` panics.
-        let mut kept = 0;
-        for index in 0..self.len {
-            if self.get(index).is_some_and(&mut keep) {
-                if let (Ok([a, b]), Ok([c, d])) = (
-                    self.buffers.get_disjoint_mut([kept, index]),
-                    self.details.get_disjoint_mut([kept, index]),
-                ) {
-                    core::mem::swap(a, b);
-                    core::mem::swap(c, d);
-                }
-                kept += 1;
+        self.retain_mut(|frame| keep(frame.as_frame()));
+    }
+
+    /// Like [`retain`](Self::retain), and `keep` may change each frame.
+    #[inline]
+    pub fn retain_mut(&mut self, mut keep: impl FnMut(FrameMut<'_>) -> bool) {
+        self.sift(|burst, index| {
+            burst.get_mut(index).is_some_and(&mut keep) || {
+                burst.free_chains(index..index + 1);
+                false
+            }
+        });
+    }
+
+    /// Appends the frames that `choose` picks to `other`, without copying their bytes, and returns how many. Both
+    /// bursts keep their order. Once `other` is full, `choose` sees no more frames, and the rest stay.
+    ///
+    /// ```
+    /// use mlx_core::{BufferError, dma::Burst, ethernet::flow_queue};
+    ///
+    /// fn divide(first: &mut Burst, second: &mut Burst) -> Result<usize, BufferError> {
+    ///     first.move_to(second, |frame| flow_queue(frame.head(), 2) == 1)
+    /// }
+    /// ```
+    #[doc(alias = "split", alias = "partition")]
+    #[inline]
+    pub fn move_to(
+        &mut self,
+        other: &mut Self,
+        mut choose: impl FnMut(Frame<'_>) -> bool,
+    ) -> Result<usize, BufferError> {
+        if !self.pool.0.is(&other.pool.0) {
+            return Err(BufferError::WrongPool);
+        }
+        let before = other.len;
+        other.scattered |= self.scattered;
+        other.has_received |= self.has_received;
+        self.sift(|burst, index| {
+            let places = (other.buffers.get_mut(other.len), other.details.get_mut(other.len));
+            let (Some(frame), (Some(buffer), Some(detail))) = (burst.get(index), places) else { return true };
+            !choose(frame) || {
+                *buffer = frame.buffer;
+                *detail = *frame.detail;
+                other.len += 1;
+                false
+            }
+        });
+        // Sending will free these buffers to `other`, while it is this burst that refills a ring.
+        let moved = other.len - before;
+        other.spares.hand_over(&self.pool.0, &mut self.spares, moved);
+        Ok(moved)
+    }
+
+    /// Asks `stays` about each index in turn. It has given another owner the buffers of each frame that it refuses.
+    #[inline(always)]
+    fn sift(&mut self, mut stays: impl FnMut(&mut Self, usize) -> bool) {
+        /// The places between the frames that stay and those not yet seen. It closes even if `stays` panics.
+        struct Gap<'a>(&'a mut Burst, Range<usize>);
+        impl Drop for Gap<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.forget(self.1.clone());
             }
         }
-        self.truncate(kept);
+        let (len, mut gap) = (self.len, Gap(self, 0..0));
+        let Gap(burst, Range { start, end }) = &mut gap;
+        while *end < len {
+            if stays(burst, *end) {
+                if start != end {
+                    // SAFETY: both indices are below `len`, and so below the length of either slice.
+                    unsafe {
+                        *burst.buffers.get_unchecked_mut(*start) = *burst.buffers.get_unchecked(*end);
+                        *burst.details.get_unchecked_mut(*start) = *burst.details.get_unchecked(*end);
+                    }
+                }
+                *start += 1;
+            }
+            *end += 1;
+        }
     }
 
     /// Frees all but the first `len` frames.
@@ -331,10 +440,10 @@ impl Burst {
     }
 
     /// Frees every frame.
-    #[inline]
+    #[inline(always)]
     pub fn clear(&mut self) {
-        if !crate::FAST_PATHS || self.scattered {
-            return self.free(0..self.len);
+        if self.scattered {
+            return self.truncate(0);
         }
         // SAFETY: `len` never exceeds the length of the slice.
         self.spares
@@ -346,9 +455,16 @@ impl Burst {
         self.spares.keep_only(&self.pool.0, 0);
     }
 
+    /// Frees buffers that the caller owns. It is not inlined, unlike what frees whole bursts.
+    #[inline(never)]
+    pub(super) fn give(&mut self, buffers: &[u32]) {
+        self.spares.give(&self.pool.0, buffers);
+    }
+
+    /// The range lies within `len`.
     #[inline(always)]
     fn free(&mut self, frames: Range<usize>) {
-        if !crate::FAST_PATHS || self.scattered {
+        if self.scattered {
             self.free_chains(frames.clone());
         } else {
             self.spares.give(&self.pool.0, self.buffers.get(frames.clone()).unwrap_or_default());
@@ -372,11 +488,11 @@ impl Burst {
     /// Closes the gap left by frames whose buffers have another owner now. The range lies within `len`.
     #[inline(always)]
     pub(super) fn forget(&mut self, frames: Range<usize>) {
-        if frames.end < self.len {
-            self.move_up(frames.clone());
+        if frames == (0..self.len) {
+            (self.len, self.scattered) = (0, false);
+        } else if !frames.is_empty() {
+            self.move_up(frames);
         }
-        self.len -= frames.len();
-        self.scattered &= self.len != 0;
     }
 
     #[inline(never)]
@@ -386,19 +502,17 @@ impl Burst {
                 rest.copy_within(gap.len().., 0);
             }
         }
-        close(&mut self.buffers, gap.clone(), self.len);
-        close(&mut self.details, gap, self.len);
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_scattered(&self) -> bool {
-        self.scattered
+        if gap.end < self.len {
+            close(&mut self.buffers, gap.clone(), self.len);
+            close(&mut self.details, gap.clone(), self.len);
+        }
+        self.len -= gap.len();
     }
 }
 
 impl Drop for Burst {
     fn drop(&mut self) {
-        self.clear();
+        self.free_chains(0..self.len);
         self.release_spares();
     }
 }
@@ -416,60 +530,5 @@ impl<'a> IntoIterator for &'a Burst {
     #[inline(always)]
     fn into_iter(self) -> Frames<'a> {
         self.iter()
-    }
-}
-
-/// The frames of a burst, in order.
-#[derive(Clone)]
-pub struct Frames<'a> {
-    pool: &'a Buffers,
-    base: NonNull<u8>,
-    /// As long as `details`.
-    buffers: &'a [u32],
-    details: &'a [Detail],
-}
-
-// SAFETY: it only yields frames, which are `Send` and `Sync`.
-unsafe impl Send for Frames<'_> {}
-// SAFETY: as above.
-unsafe impl Sync for Frames<'_> {}
-
-impl<'a> Iterator for Frames<'a> {
-    type Item = Frame<'a>;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Frame<'a>> {
-        let (detail, details) = self.details.split_first()?;
-        // SAFETY: there are as many buffers as details.
-        let (&buffer, buffers) = unsafe { self.buffers.split_first().unwrap_unchecked() };
-        (self.buffers, self.details) = (buffers, details);
-        Some(Frame { pool: self.pool, base: self.base, buffer, detail })
-    }
-
-    /// Unrolled, which `sum` and `for_each` gain from.
-    #[cfg(unrolled)]
-    #[inline(always)]
-    fn fold<B, F: FnMut(B, Frame<'a>) -> B>(self, mut folded: B, mut fold: F) -> B {
-        let Self { pool, base, buffers, details } = self;
-        let ((buffer_groups, buffers), (detail_groups, details)) =
-            (buffers.as_chunks::<4>(), details.as_chunks::<4>());
-        let mut step = |folded, (&buffer, detail)| fold(folded, Frame { pool, base, buffer, detail });
-        for (buffers, details) in buffer_groups.iter().zip(detail_groups) {
-            folded = buffers.iter().zip(details).fold(folded, &mut step);
-        }
-        buffers.iter().zip(details).fold(folded, step)
-    }
-
-    #[inline(always)]
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        (self.details.len(), Some(self.details.len()))
-    }
-}
-
-impl ExactSizeIterator for Frames<'_> {}
-
-impl fmt::Debug for Frames<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.clone()).finish()
     }
 }

@@ -1,8 +1,8 @@
 //! What the datapath does for the CPU's cache.
 
-/// What private memory is aligned and padded to. In a build for speed that is a cache line, so that no two
-/// threads' queues share one, nor a pool's constants one with its reference count.
-pub(super) const PRIVATE_LINE: usize = if cfg!(unrolled) { 64 } else { 1 };
+/// What private memory is aligned and padded to, so that no two threads' queues share a cache line, nor a
+/// pool's constants one with its reference count.
+pub(super) const PRIVATE_LINE: usize = 64;
 
 /// Starts fetching the line at `address`, to be read.
 #[inline(always)]

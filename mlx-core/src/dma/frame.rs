@@ -1,10 +1,8 @@
 //! Views of one frame, in one buffer or in a chain of them.
 
 use core::fmt;
-use core::mem::offset_of;
 use core::ptr::NonNull;
 
-use super::plain_run::PlainBound;
 use super::pool::Buffers;
 use super::{Offloads, ReceiveInfo};
 use crate::BufferError;
@@ -13,15 +11,22 @@ use crate::BufferError;
 #[derive(Clone, Copy)]
 pub(crate) struct Piece {
     pub(super) buffer: u32,
-    pub(super) start: u16,
+    /// From the end of the buffer's headroom to the piece's start.
+    pub(super) shift: i32,
     pub(super) length: u16,
 }
 
 impl Piece {
+    /// The first `length` bytes after the headroom.
+    #[inline(always)]
+    pub(super) fn front(buffer: u32, length: u16) -> Self {
+        Self { buffer, shift: 0, length }
+    }
+
     /// Where the piece starts in its pool.
     #[inline(always)]
     pub(crate) fn offset(self) -> u32 {
-        self.buffer.wrapping_add(self.start.into())
+        self.buffer.wrapping_add_signed(self.shift)
     }
 
     #[inline(always)]
@@ -37,64 +42,60 @@ impl Piece {
     }
 }
 
-/// All about a frame but its first buffer. If `length` exceeds `head_length`, the pool's links lead
-/// through further pieces, none of them empty, that make up the difference.
+/// All about a frame but its first buffer.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(16))]
 pub(crate) struct Detail {
-    pub(crate) info: ReceiveInfo,
-    pub(crate) offloads: Offloads,
-    pub(crate) length: u32,
-    pub(crate) head_length: u16,
-    pub(crate) start: u16,
+    pub(super) info: ReceiveInfo,
+    /// The length of the first piece in the low 16 bits, and above that `SCATTERED` and the offloads. So one comparison
+    /// tells whether a frame is in one buffer, has a fit length and asks for what others do.
+    pub(super) shape: u64,
+    user_word: u64,
+    /// That of the first piece.
+    pub(super) shift: i32,
+    /// The bytes of the further pieces, none of them empty, through which the pool's links lead.
+    rest: u32,
 }
 
-// The fast paths write several fields at once.
-const _: () = assert!(
-    offset_of!(Detail, offloads) == 40 && offset_of!(Detail, length) == 48 && offset_of!(Detail, start) == 54
-);
-
 impl Detail {
-    /// Makes it a new frame in one buffer, keeping `info`. Nothing that an earlier frame asked of the card
-    /// carries over. The length fits 16 bits.
+    const HEAD: u64 = 0xffff;
+    /// Set if `rest` is not zero.
+    const SCATTERED: u64 = 1 << 48;
+    const OFFLOADS: u64 = !(Self::HEAD | Self::SCATTERED);
+
+    /// A new frame in one buffer, that was not received.
     #[inline(always)]
-    pub(crate) fn set_whole(&mut self, start: u16, length: u32) {
-        let halves = if cfg!(target_endian = "little") {
-            u32::from(start) << 16 | length
-        } else {
-            length << 16 | u32::from(start)
-        };
-        (self.length, self.offloads) = (length, Offloads::default());
-        // SAFETY: this word is `head_length` and `start`. One store for both spares the loop a register.
-        unsafe { core::ptr::from_mut(self).cast::<u32>().add(13).write(halves) }
+    pub(super) fn blank(length: u16) -> Self {
+        Self { shape: length.into(), ..Self::default() }
     }
 
-    /// Sets `info`, and `offloads` after it.
-    #[cfg(vector)]
+    /// Makes it a new frame in one buffer, keeping only `info`. The length fits 16 bits.
     #[inline(always)]
-    pub(crate) fn set_notes(&mut self, notes: [super::Lanes; 3]) {
-        // SAFETY: a detail is aligned to 16, and starts with those fields, which take any bytes.
-        unsafe { core::ptr::from_mut(self).cast::<[super::Lanes; 3]>().write(notes) }
+    pub(super) fn renew(&mut self, length: usize) {
+        (self.shape, self.user_word, self.shift, self.rest) = (length as u64, 0, 0, 0);
     }
 
-    /// Sets `length`, and then `head_length` and `start`.
-    #[cfg(vector)]
     #[inline(always)]
-    pub(crate) fn set_extent(&mut self, extent: u64) {
-        // SAFETY: those fields are the seventh 8 bytes of a detail.
-        unsafe { core::ptr::from_mut(self).cast::<u64>().add(6).write(extent) }
+    fn set_head(&mut self, length: usize) {
+        self.shape = self.shape & !Self::HEAD | u64::from(length as u16);
     }
 
-    /// Makes each a new frame that was not received. It goes by words, which takes the fewest stores.
+    /// Makes it `length` bytes long, by what follows the first piece.
     #[inline(always)]
-    pub(super) fn fill_blank(details: &mut [Self], start: u16, length: u16) {
-        let ([a, b, c, d], [e, f], [g, h]) =
-            (u32::from(length).to_ne_bytes(), length.to_ne_bytes(), start.to_ne_bytes());
-        let extent = u64::from_ne_bytes([a, b, c, d, e, f, g, h]);
-        for detail in details {
-            // SAFETY: zeros are no findings and no offloads, and then come the other fields in their order.
-            unsafe { core::ptr::from_mut(detail).cast::<[u64; 7]>().write([0, 0, 0, 0, 0, 0, extent]) }
-        }
+    pub(super) fn set_whole_length(&mut self, length: usize) {
+        self.rest = length as u32 - u32::from(self.shape as u16);
+        self.shape = self.shape & !Self::SCATTERED | if self.rest == 0 { 0 } else { Self::SCATTERED };
+    }
+}
+
+/// The bits that a shape must not have.
+#[derive(Clone, Copy)]
+pub(crate) struct Limit(u64);
+
+impl Limit {
+    /// Frames in one buffer, that ask for nothing beyond `allowed`, which has all the bits of any tag that it allows.
+    pub(crate) fn to(allowed: Offloads) -> Self {
+        Self(!(allowed.0 | Detail::HEAD))
     }
 }
 
@@ -113,12 +114,6 @@ unsafe impl Send for Frame<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Frame<'_> {}
 
-impl FrameMut<'_> {
-    pub(crate) fn info_mut(&mut self) -> &mut ReceiveInfo {
-        &mut self.detail.info
-    }
-}
-
 impl<'a> Frame<'a> {
     #[inline(always)]
     pub(super) fn new(pool: &'a Buffers, buffer: u32, detail: &'a Detail) -> Self {
@@ -128,7 +123,7 @@ impl<'a> Frame<'a> {
     /// The length in bytes, from the destination address up to but not including the frame check sequence.
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.detail.length as usize
+        self.first_piece().len() + self.detail.rest as usize
     }
 
     /// Whether the frame has no bytes.
@@ -159,6 +154,7 @@ impl<'a> Frame<'a> {
     }
 
     /// Copies as much of the frame as fits into `destination`, and returns that part of it.
+    #[inline]
     pub fn copy_to<'d>(&self, destination: &'d mut [u8]) -> &'d mut [u8] {
         let copied = self.len().min(destination.len());
         let mut rest = &mut *destination;
@@ -180,37 +176,75 @@ impl<'a> Frame<'a> {
     /// What the card is to do when it sends the frame.
     #[inline(always)]
     pub fn offloads(&self) -> Offloads {
-        self.detail.offloads
+        Offloads(self.detail.shape & Detail::OFFLOADS)
+    }
+
+    /// What [`set_user_word`](FrameMut::set_user_word) has set, or else 0.
+    #[inline(always)]
+    pub fn user_word(&self) -> u64 {
+        self.detail.user_word
     }
 
     #[inline(always)]
-    pub(super) fn is_scattered(&self) -> bool {
-        self.detail.length != u32::from(self.detail.head_length)
+    pub(crate) fn is_scattered(&self) -> bool {
+        self.detail.shape & Detail::SCATTERED != 0
+    }
+
+    /// Whether it is in one buffer, and asks for nothing that `limit` forbids.
+    #[inline(always)]
+    pub(crate) fn is_within(&self, limit: Limit) -> bool {
+        self.detail.shape & limit.0 == 0
+    }
+
+    /// Whether both ask for the same, and both or neither are in one buffer.
+    #[inline(always)]
+    pub(crate) fn is_like(&self, other: Self) -> bool {
+        self.detail.shape ^ other.detail.shape <= Detail::HEAD
     }
 
     #[inline(always)]
     pub(crate) fn first_piece(&self) -> Piece {
-        Piece { buffer: self.buffer, start: self.detail.start, length: self.detail.head_length }
+        Piece { buffer: self.buffer, shift: self.detail.shift, length: self.detail.shape as u16 }
     }
 
     /// How many buffers it takes.
+    #[inline]
     pub(crate) fn buffers(&self) -> usize {
         if self.is_scattered() { self.pieces().count() } else { 1 }
     }
 
-    /// Each link is read before the piece that holds it is yielded, so the caller may free as it goes.
-    #[inline]
-    pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece> + use<'a> {
-        let (pool, mut left) = (self.pool, self.len());
-        core::iter::successors(Some(self.first_piece()), move |piece| {
-            left = left.saturating_sub(piece.len());
-            if left == 0 { None } else { pool.after(piece.buffer) }
-        })
+    #[inline(always)]
+    pub(crate) fn pieces(&self) -> Pieces<'a> {
+        Pieces { pool: self.pool, next: Some(self.first_piece()), after_next: self.detail.rest }
+    }
+}
+
+/// Each link is read before the piece that holds it is yielded, so the caller may free as it goes.
+pub(crate) struct Pieces<'a> {
+    pool: &'a Buffers,
+    next: Option<Piece>,
+    /// The bytes that follow `next`.
+    after_next: u32,
+}
+
+impl Iterator for Pieces<'_> {
+    type Item = Piece;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Piece> {
+        let piece = self.next.take()?;
+        if self.after_next != 0
+            && let Some(next) = self.pool.after(piece.buffer)
+        {
+            (self.next, self.after_next) = (Some(next), self.after_next.saturating_sub(next.length.into()));
+        }
+        Some(piece)
     }
 }
 
 /// Copies what fits, and returns the rest of `destination`.
-fn copy_front<'d>(destination: &'d mut [u8], source: &[u8]) -> &'d mut [u8] {
+#[inline]
+pub(super) fn copy_front<'d>(destination: &'d mut [u8], source: &[u8]) -> &'d mut [u8] {
     let count = source.len().min(destination.len());
     let (front, rest) = destination.split_at_mut(count);
     front.copy_from_slice(source.split_at(count).0);
@@ -226,7 +260,6 @@ impl fmt::Debug for Frame<'_> {
 /// A frame, to be changed in place.
 pub struct FrameMut<'a> {
     pub(super) pool: &'a Buffers,
-    pub(super) plain: &'a PlainBound,
     pub(super) buffer: u32,
     pub(super) detail: &'a mut Detail,
 }
@@ -241,7 +274,7 @@ impl<'a> FrameMut<'a> {
     /// The bytes in the first buffer: the whole frame, unless it is longer than a buffer or was joined.
     #[inline]
     pub fn head_mut(&mut self) -> &mut [u8] {
-        FrameMut { pool: self.pool, plain: self.plain, buffer: self.buffer, detail: self.detail }.into_head()
+        FrameMut { pool: self.pool, buffer: self.buffer, detail: self.detail }.into_head()
     }
 
     /// Like [`head_mut`](Self::head_mut), for as long as the frame is lent.
@@ -252,14 +285,25 @@ impl<'a> FrameMut<'a> {
     }
 
     /// The bytes in each buffer, in order.
+    #[inline]
     pub fn segments_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
         let base = self.pool.base();
         // SAFETY: as in `into_head`; and a chain holds each buffer once.
         self.as_frame().pieces().map(move |piece| unsafe { piece.memory(base).as_mut() })
     }
 
+    pub(super) fn cleared(mut self) -> Self {
+        self.segments_mut().for_each(|segment| segment.fill(0));
+        self
+    }
+
     /// Overwrites the start of the frame with as much of `source` as fits.
+    #[inline]
     pub fn copy_from(&mut self, mut source: &[u8]) {
+        if !self.as_frame().is_scattered() {
+            copy_front(self.head_mut(), source);
+            return;
+        }
         for segment in self.segments_mut() {
             let length = segment.len();
             copy_front(segment, source);
@@ -271,43 +315,67 @@ impl<'a> FrameMut<'a> {
     /// refuses what the card cannot do.
     #[inline(always)]
     pub fn set_offloads(&mut self, offloads: Offloads) {
-        self.plain.forget();
-        self.detail.offloads = offloads;
+        Offloads::note_use();
+        self.detail.shape = self.detail.shape & !Detail::OFFLOADS | offloads.0;
     }
 
-    /// Shortens or lengthens a frame that is in one buffer. Added bytes are zeros.
+    /// Sets a word of your own, which stays with the frame from burst to burst until it is sent or freed. The
+    /// driver and the card make nothing of it.
+    #[inline(always)]
+    pub fn set_user_word(&mut self, word: u64) {
+        self.detail.user_word = word;
+    }
+
+    #[inline(always)]
+    pub(crate) fn info_mut(&mut self) -> &mut ReceiveInfo {
+        &mut self.detail.info
+    }
+
+    /// Shortens the frame, freeing the buffers that it no longer reaches, or lengthens it within its last buffer.
+    /// Added bytes are zeros.
     #[inline]
     pub fn set_len(&mut self, length: usize) -> Result<(), BufferError> {
-        if self.as_frame().is_scattered() {
-            return Err(BufferError::Scattered);
+        let (pool, mut later) = (self.pool, self.as_frame().pieces());
+        // The piece in which the frame is to end, the buffer that leads to it, and the bytes before it.
+        let (mut last, mut leader, mut before) = (self.as_frame().first_piece(), None, 0);
+        later.next();
+        while before + last.len() < length
+            && let Some(next) = later.next()
+        {
+            (leader, before) = (Some(last.buffer), before + last.len());
+            last = next;
         }
-        check_room(length, self.pool.room_after(self.detail.start))?;
-        self.plain.forget();
-        let kept = self.detail.head_length.into();
-        (self.detail.length, self.detail.head_length) = (length as u32, length as u16);
-        self.head_mut().get_mut(kept..).unwrap_or_default().fill(0);
+        check_room(length, before + (i32::from(pool.buffer_size) - last.shift) as usize)?;
+        later.for_each(|piece| pool.give(&[piece.buffer]));
+        let kept = core::mem::replace(&mut last.length, (length - before) as u16);
+        match leader {
+            Some(buffer) => pool.link(buffer, last),
+            None => self.detail.set_head(length),
+        }
+        self.detail.set_whole_length(length);
+        // SAFETY: as in `into_head`; and the piece has been checked to end within its buffer.
+        unsafe { last.memory(pool.base()).as_mut() }.get_mut(kept.into()..).unwrap_or_default().fill(0);
         Ok(())
     }
 
     /// Grows the frame into its headroom, and returns the new bytes, zeros, for the caller to fill.
+    #[inline]
     pub fn prepend(&mut self, count: usize) -> Result<&mut [u8], BufferError> {
-        check_room(count, self.detail.start.into())?;
-        self.plain.forget();
-        self.detail.start -= count as u16;
-        self.detail.head_length += count as u16;
-        self.detail.length += count as u32;
+        check_room(count, (i32::from(self.pool.headroom) + self.detail.shift) as usize)?;
+        self.detail.shift -= count as i32;
+        self.detail.set_head(self.as_frame().first_piece().len() + count);
         let added = self.head_mut().get_mut(..count).unwrap_or_default();
         added.fill(0);
         Ok(added)
     }
 
     /// Removes bytes from the front, within the first buffer.
+    #[inline]
     pub fn trim_front(&mut self, count: usize) -> Result<(), BufferError> {
-        check_room(count, self.detail.head_length.into())?;
-        self.plain.forget();
-        self.detail.start += count as u16;
-        self.detail.head_length -= count as u16;
-        self.detail.length -= count as u32;
+        let head = self.as_frame().first_piece().len();
+        check_room(count, head)?;
+        self.detail.shift += count as i32;
+        self.detail.set_head(head - count);
         Ok(())
     }
 }

@@ -1,9 +1,7 @@
 //! The buffers that a queue has lent to the card, oldest first.
 
-use core::ptr::NonNull;
-
 use super::unroll::{copy, repeat};
-use super::{Burst, Detail, FrameMut, Piece, Platform, Pool, PrivateSlice, ReceiveInfo, Ring, Slot};
+use super::{Burst, FrameMut, Piece, Platform, Pool, PrivateSlice, ROW, ReceiveInfo, Ring, Tails};
 use crate::hal::{DeviceAddress, Hal};
 use crate::{BufferError, Error, QueueError};
 
@@ -28,34 +26,6 @@ pub(crate) struct Loans {
 pub(crate) struct Exchange<'a> {
     loans: &'a mut Loans,
     burst: &'a mut Burst,
-}
-
-/// Completions and the buffers of their requests, with as many places in a burst.
-pub(crate) struct Row<'a, T> {
-    pub(crate) slots: &'a [T],
-    pub(crate) lent: &'a [u32],
-    pub(crate) buffers: &'a mut [u32],
-    pub(crate) details: &'a mut [Detail],
-}
-
-impl<'a, T> Row<'a, T> {
-    /// # Safety
-    ///
-    /// No slice is shorter than `lent`.
-    #[inline(always)]
-    pub(crate) unsafe fn new(
-        slots: &'a [T],
-        lent: &'a [u32],
-        buffers: &'a mut [u32],
-        details: &'a mut [Detail],
-    ) -> Self {
-        let len = lent.len();
-        // SAFETY: the caller's promise.
-        unsafe {
-            let (buffers, details) = (buffers.get_unchecked_mut(..len), details.get_unchecked_mut(..len));
-            Self { slots: slots.get_unchecked(..len), lent, buffers, details }
-        }
-    }
 }
 
 impl Loans {
@@ -130,15 +100,18 @@ impl Loans {
         front_mut(self.next_places(), room)
     }
 
-    /// Up to `count` of the oldest loans, as far as the end of the array.
+    /// Up to `count` of the oldest loans, as far as the end of the array or of the [`ROW`].
     #[inline(always)]
     fn oldest(&self, count: usize) -> &[u32] {
-        front(self.run(self.returned), count.min(self.outstanding()))
+        let in_row = (!self.returned & self.mask) as usize % ROW + 1;
+        // SAFETY: the run has `!returned & mask` places after its first, which is no fewer.
+        unsafe { self.run(self.returned).get_unchecked(..count.min(self.outstanding()).min(in_row)) }
     }
 
     /// The caller has checked that there is room.
     #[inline(always)]
     fn extend(&mut self, buffers: &[u32]) {
+        debug_assert!(self.room() >= buffers.len());
         if let Some(places) = self.next_places().get_mut(..buffers.len()) {
             copy(places, buffers);
             self.lent = self.lent.wrapping_add(buffers.len() as u32);
@@ -164,8 +137,22 @@ impl Loans {
         }
     }
 
+    /// Gives all buffers back to the pool, and counts afresh, as a ring does that starts again.
+    ///
+    /// # Safety
+    ///
+    /// The card has finished with them.
+    pub(crate) unsafe fn rewind(&mut self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.recall(usize::MAX) };
+        (self.lent, self.returned) = (0, 0);
+    }
+
+    /// The caller has checked that there is room.
+    #[inline(always)]
     fn push(&mut self, buffer: u32) {
-        if let Some(place) = self.vacant().first_mut() {
+        debug_assert!(self.room() != 0);
+        if let Some(place) = self.next_places().first_mut() {
             *place = buffer;
             self.lent = self.lent.wrapping_add(1);
         }
@@ -180,9 +167,8 @@ impl Loans {
 
 impl Drop for Loans {
     fn drop(&mut self) {
-        while let Some(buffer) = self.pop() {
-            self.pool.0.give(&[buffer]);
-        }
+        // SAFETY: the lease has outlasted the card's use of them.
+        unsafe { self.recall(usize::MAX) };
         if let Some(platform) = &self.mapped_by {
             // SAFETY: this is the mapping of `new`, and the lease has outlasted the card's use of it.
             unsafe { platform.unmap(self.pool.0.region.memory(), DeviceAddress(self.address)) }
@@ -219,28 +205,31 @@ impl Exchange<'_> {
     /// checked that there is room.
     #[inline(always)]
     pub(crate) fn lend_frames<H: Hal>(&mut self, hal: &H, count: usize) {
-        let count = count.min(self.burst.len);
-        if !crate::FAST_PATHS || self.burst.scattered {
-            self.reborrow().lend_chains(hal, count);
-        } else {
-            for frame in self.burst.iter().take(count) {
-                // SAFETY: the burst owns the buffer, which shares no cache line.
-                unsafe { hal.clean(frame.first_piece().memory(frame.base)) };
-            }
-            self.loans.extend(front(self.burst.filled().0, count));
+        if count != self.burst.len || self.burst.scattered {
+            let count = count.min(self.burst.len);
+            return self.reborrow().lend_chains(hal, count);
         }
-        self.burst.forget(0..count);
+        let mut index = 0;
+        while let Some(frame) = self.burst.get(index) {
+            // SAFETY: the burst owns the buffer, which shares no cache line.
+            unsafe { hal.clean(frame.first_piece().memory(frame.base)) };
+            index += 1;
+        }
+        self.loans.extend(self.burst.filled().0);
+        self.burst.len = 0;
     }
 
     #[inline(never)]
     fn lend_chains<H: Hal>(self, hal: &H, count: usize) {
-        for frame in (0..count).map_while(|index| self.burst.get(index)) {
-            for piece in frame.pieces() {
+        for frame in self.burst.iter().front(count) {
+            let mut lend = |piece: Piece| {
                 // SAFETY: the burst owns the buffer, which shares no cache line.
                 unsafe { hal.clean(piece.memory(frame.base)) };
                 self.loans.push(piece.buffer);
-            }
+            };
+            if frame.is_scattered() { frame.pieces().for_each(lend) } else { lend(frame.first_piece()) }
         }
+        self.burst.forget(0..count);
     }
 
     /// Frees every buffer that was lent before [`lent`](Self::lent) was `mark`.
@@ -254,8 +243,8 @@ impl Exchange<'_> {
         let returned = core::mem::replace(&mut loans.returned, mark);
         let (run, count) = (loans.run(returned), mark.wrapping_sub(returned) as usize);
         match run.get(..count) {
-            Some(finished) if crate::FAST_PATHS => burst.spares.give(&burst.pool.0, finished),
-            _ => free_round_the_end(
+            Some(finished) => burst.spares.give(&burst.pool.0, finished),
+            None => free_round_the_end(
                 burst,
                 front(run, count),
                 front(&loans.buffers, count.saturating_sub(run.len())),
@@ -266,76 +255,192 @@ impl Exchange<'_> {
 
 /// Receiving.
 impl Exchange<'_> {
-    /// Lends a free buffer for each of the first slots, and returns how many. `describe` gets the address
-    /// at which the card may write [`Pool::buffer_size`] bytes.
+    /// Comes before any frame is accepted.
     #[inline(always)]
-    pub(crate) fn lend_empty<H: Hal, T>(
+    pub(crate) fn start_receiving(&mut self) {
+        self.burst.has_received = true;
+    }
+
+    /// Lends up to `most` free buffers, and returns how many. `describe` gets the index of each, below `most`, and
+    /// the address at which the card may write [`Pool::buffer_size`] bytes.
+    #[inline(always)]
+    pub(crate) fn lend_empty<H: Hal>(
         &mut self,
         hal: &H,
-        slots: &[Slot<T>],
-        describe: impl Fn(&Slot<T>, u64),
+        most: usize,
+        describe: impl Fn(usize, u64),
     ) -> usize {
         let pool = &*self.burst.pool.0;
-        let (base, start, length) = (pool.base(), pool.headroom, pool.buffer_size);
-        let address = self.loans.address + u64::from(start);
-        let vacant = front_mut(self.loans.vacant(), slots.len());
+        let (base, size, address) = (pool.base(), pool.buffer_size, self.loans.address);
+        let vacant = front_mut(self.loans.vacant(), most);
         let fresh = self.burst.spares.take(pool, vacant.len());
-        let count = repeat::<8>(
-            0..fresh.len(),
+        let count = repeat(
+            fresh.len(),
             #[inline(always)]
             |index| {
-                // SAFETY: no more were taken than there are slots.
-                let (&buffer, slot) = unsafe { (fresh.get_unchecked(index), slots.get_unchecked(index)) };
+                // SAFETY: the index is below the length.
+                let buffer = *unsafe { fresh.get_unchecked(index) };
                 // SAFETY: the buffer is ours, and shares no cache line.
-                unsafe { hal.clean(Piece { buffer, start, length }.memory(base)) };
-                describe(slot, address + u64::from(buffer));
+                unsafe { hal.clean(Piece::front(buffer, size).memory(base)) };
+                describe(index, address + u64::from(buffer));
                 true
             },
         );
-        // SAFETY: no more were taken than there are places.
-        copy(unsafe { vacant.get_unchecked_mut(..count) }, fresh);
+        copy(vacant, fresh);
         self.loans.lent = self.loans.lent.wrapping_add(count as u32);
         count
     }
 
-    /// Appends a one-buffer frame to the burst for each of the first slots that `read` accepts, and returns the
-    /// frames and their bytes, as `read` does. That is told where a frame starts, and how long it may be.
+    /// Gives `request` the buffers that it lacks after its first, while the pool has any. `describe` is as for
+    /// [`lend_empty`](Self::lend_empty).
     ///
     /// # Safety
     ///
-    /// For each slot that `read` accepts, the card has finished with the next of the oldest buffers; and `read` has
-    /// given the row that buffer, as a plain frame with that start, within that length.
+    /// The tails are of this pool.
+    pub(crate) unsafe fn lend_tail<H: Hal>(
+        &mut self,
+        hal: &H,
+        tails: &mut Tails,
+        request: u32,
+        describe: impl Fn(usize, u64),
+    ) {
+        let pool = &*self.burst.pool.0;
+        tails.fill(request, |index| {
+            let &buffer = self.burst.spares.take(pool, 1).first()?;
+            // SAFETY: the buffer is ours, and shares no cache line.
+            unsafe { hal.clean(Piece::front(buffer, pool.buffer_size).memory(pool.base())) };
+            describe(index, self.loans.address + u64::from(buffer));
+            Some(buffer)
+        });
+    }
+
+    /// See [`Tails::release`].
+    ///
+    /// # Safety
+    ///
+    /// The tails are of this pool, and those are all the requests that the card does not have.
+    pub(crate) unsafe fn release_tails(&mut self, tails: &mut Tails, next: u32, vacant: u32) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { tails.release(self.burst, next, vacant) }
+    }
+
+    /// Appends a frame in one of the oldest buffers for each of the first `slots`, and returns the frames and their
+    /// bytes. `length` gives a slot's length, or stops the row. So does a length of none or of more than a buffer,
+    /// and the end of a [`ROW`] of loans.
+    ///
+    /// # Safety
+    ///
+    /// For each slot that has a `length`, the card has finished with the next of the oldest buffers.
     #[inline(always)]
-    pub(crate) unsafe fn accept_frames<H: Hal, T>(
+    pub(crate) unsafe fn accept_row<H: Hal, T>(
         &mut self,
         hal: &H,
         slots: &[T],
-        longest: usize,
-        read: impl FnOnce(Row<'_, T>, u16, u32) -> (usize, usize),
+        mut length: impl FnMut(&T) -> Option<u32>,
+        describe: impl Fn(&mut ReceiveInfo, &T),
     ) -> (usize, usize) {
         let burst = &mut *self.burst;
-        let pool = &*burst.pool.0;
-        let (base, start, longest) =
-            (pool.base(), pool.headroom, u32::from(pool.buffer_size).min(longest as u32));
-        burst.plain.append(burst.len, longest);
+        let (base, size) = (burst.pool.0.base(), burst.pool.buffer_size());
         // SAFETY: `len` never exceeds the length of either slice.
         let (buffers, details) = unsafe {
             (burst.buffers.get_unchecked_mut(burst.len..), burst.details.get_unchecked_mut(burst.len..))
         };
-        let oldest = self.loans.oldest(buffers.len().min(slots.len()));
-        // SAFETY: `oldest` is no longer than `slots` or `buffers`, whose length `details` shares.
-        let row = unsafe { Row::new(slots, oldest, buffers, details) };
-        let (count, bytes) = read(row, start, longest);
-        for (&buffer, detail) in buffers.iter().zip(details).take(count) {
-            // SAFETY: the buffer is ours again, and shares no cache line.
-            unsafe { hal.invalidate(Piece { buffer, start, length: detail.head_length }.memory(base)) };
-        }
+        let (oldest, mut bytes) = (self.loans.oldest(buffers.len().min(slots.len())), 0);
+        let count = repeat(
+            oldest.len(),
+            #[inline(always)]
+            |index| {
+                // SAFETY: `oldest` is no longer than `slots` or `buffers`, whose length `details` shares.
+                let (slot, &buffer, detail) = unsafe {
+                    (
+                        slots.get_unchecked(index),
+                        oldest.get_unchecked(index),
+                        details.get_unchecked_mut(index),
+                    )
+                };
+                let Some(length) = length(slot).map(|length| length as usize) else { return false };
+                if length.wrapping_sub(1) >= size {
+                    return false;
+                }
+                describe(&mut detail.info, slot);
+                detail.renew(length);
+                // SAFETY: the buffer is ours again, holds that length, and shares no cache line.
+                unsafe { hal.invalidate(Piece::front(buffer, length as u16).memory(base)) };
+                bytes += length;
+                true
+            },
+        );
+        // SAFETY: no more were taken than `oldest` has, and `buffers` has as many places.
+        unsafe { copy(buffers.get_unchecked_mut(..count), oldest.get_unchecked(..count)) };
         burst.len += count;
         self.loans.returned = self.loans.returned.wrapping_add(count as u32);
         (count, bytes)
     }
 
-    /// Appends a frame that is a copy of `length` bytes at `offset` in `area`.
+    /// Takes back the oldest buffer, and as much of the tail of `request` as `length` bytes reach. They become one
+    /// frame in the burst, which has room. Without any bytes, the buffer is freed.
+    ///
+    /// # Safety
+    ///
+    /// The card has finished with that request, which is the oldest, and the tails are of this pool.
+    pub(crate) unsafe fn accept_scattered<H: Hal>(
+        &mut self,
+        hal: &H,
+        mut tails: Option<&mut Tails>,
+        request: u32,
+        length: usize,
+        info: ReceiveInfo,
+    ) {
+        let (burst, Some(mut buffer)) = (&mut *self.burst, self.loans.pop()) else { return };
+        let (index, base, size) = (burst.len, burst.pool.0.base(), burst.pool.buffer_size());
+        let (Some(first), Some(detail), 1..) =
+            (burst.buffers.get_mut(index), burst.details.get_mut(index), length)
+        else {
+            return burst.give(&[buffer]);
+        };
+        let (mut piece, mut filled) = (Piece::front(buffer, length.min(size) as u16), 0);
+        (*first, detail.info, burst.len) = (buffer, info, index + 1);
+        detail.renew(piece.len());
+        for place in 0.. {
+            // SAFETY: the buffer is ours again, and shares no cache line.
+            unsafe { hal.invalidate(piece.memory(base)) };
+            filled += piece.len();
+            let Some(tails) = tails.as_mut().filter(|_| filled < length) else { break };
+            let Some(next) = tails.take(request, place) else { break };
+            piece = Piece::front(next, size.min(length - filled) as u16);
+            burst.extend(index, core::mem::replace(&mut buffer, next), piece, filled + piece.len());
+        }
+    }
+
+    /// Appends a copy of a frame in `area` for each of the first `slots`, and returns the frames and their bytes.
+    /// `locate` is told how long a frame may be. It gives the offset and length of a slot's, or stops the row.
+    #[inline(always)]
+    pub(crate) fn accept_copies<T>(
+        &mut self,
+        area: &Ring,
+        slots: &[T],
+        mut locate: impl FnMut(&T, usize) -> Option<(usize, usize)>,
+        describe: impl Fn(&mut ReceiveInfo, &T),
+    ) -> (usize, usize) {
+        let (first, size) = (self.burst.len, self.burst.pool.buffer_size());
+        let (mut count, mut bytes) = (0, 0);
+        self.burst.allocate_uncleared(slots.len(), 0).unwrap_or_default();
+        let base = self.burst.pool.0.base();
+        for (FrameMut { buffer, detail, .. }, slot) in self.burst.frames_mut_from(first).zip(slots) {
+            let Some((offset, length)) = locate(slot, size).filter(|&(_, length)| length <= size) else {
+                break;
+            };
+            describe(&mut detail.info, slot);
+            detail.shape = length as u64;
+            // SAFETY: the burst has just taken the buffer, which holds that many bytes.
+            area.read_bytes(offset, unsafe { Piece::front(buffer, length as u16).memory(base).as_mut() });
+            (count, bytes) = (count + 1, bytes + length);
+        }
+        self.burst.truncate(first + count);
+        (count, bytes)
+    }
+
+    /// Appends a frame that is a copy of `length` bytes at `offset` in `area`, in as many buffers as it needs.
     pub(crate) fn accept_copy(
         &mut self,
         area: &Ring,
@@ -352,55 +457,17 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    pub(crate) fn frame_mut(&mut self, index: usize) -> Option<FrameMut<'_>> {
-        self.burst.get_mut(index)
-    }
-
-    /// Takes back the `buffers` oldest buffers. Those that `length` bytes fill become one frame in the
-    /// burst, which has room, and the others are freed.
-    ///
-    /// # Safety
-    ///
-    /// The card has finished with them.
-    pub(crate) unsafe fn accept_scattered(
-        &mut self,
-        hal: &(impl Hal + ?Sized),
-        buffers: usize,
-        length: usize,
-        describe: impl Fn(&mut ReceiveInfo),
-    ) {
-        let burst = &mut *self.burst;
-        let (base, start, size): (NonNull<u8>, _, _) =
-            (burst.pool.0.base(), burst.pool.0.headroom, burst.pool.buffer_size());
-        let (index, mut left, mut last) = (burst.len, if burst.is_full() { 0 } else { length }, None);
-        for buffer in core::iter::from_fn(|| self.loans.pop()).take(buffers) {
-            if left == 0 {
-                burst.spares.give(&burst.pool.0, &[buffer]);
-                continue;
-            }
-            let piece = Piece { buffer, start, length: left.min(size) as u16 };
-            left -= piece.len();
-            // SAFETY: the buffer is ours again, and shares no cache line.
-            unsafe { hal.invalidate(piece.memory(base)) };
-            if let Some(last) = last.replace(buffer) {
-                burst.extend(index, last, piece);
-            } else if let (Some(first), Some(detail)) =
-                (burst.buffers.get_mut(index), burst.details.get_mut(index))
-            {
-                *first = buffer;
-                describe(&mut detail.info);
-                detail.set_whole(start, piece.length.into());
-                burst.len += 1;
-                burst.plain.forget();
-            }
-        }
+    /// The last `count` frames of the burst, to be changed.
+    #[inline(always)]
+    pub(crate) fn newest(&mut self, count: usize) -> impl Iterator<Item = FrameMut<'_>> {
+        self.burst.frames_mut_from(self.burst.len.saturating_sub(count))
     }
 }
 
 #[cold]
 fn free_round_the_end(burst: &mut Burst, before: &[u32], after: &[u32]) {
     for finished in [before, after] {
-        burst.spares.give(&burst.pool.0, finished);
+        burst.give(finished);
     }
 }
 

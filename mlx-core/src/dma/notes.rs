@@ -1,5 +1,7 @@
 //! What travels with a frame. A burst only keeps these bytes, and `ethernet` gives them their meaning.
 
+use core::sync::atomic::{AtomicBool, Ordering};
+
 /// The card's findings about a frame. For a frame that was not received, there are none.
 ///
 /// For a VXLAN or GRE frame that the card recognises, the protocols and verdicts are those of the inner packet.
@@ -8,7 +10,7 @@
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C, align(4))]
 pub struct ReceiveInfo {
-    // Each is named for its first field. The short one comes last, where a vector's zeros clear what follows.
+    // Each is named for its first field.
     pub(crate) hash: [u8; 16],
     pub(crate) length: [u8; 16],
     pub(crate) flags: [u8; 8],
@@ -79,6 +81,25 @@ pub enum Checksums {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Offloads(
-    /// Big-endian. If only checksums are asked for, these are the Ethernet segment's bytes from `cs_flags` on.
+    /// The low 16 bits and bit 48 are zeros, where a frame keeps the rest of its shape.
     pub(crate) u64,
 );
+
+/// Whether any frame has ever been given offloads. In a program that gives none, link-time optimisation sees that this
+/// stays false, and leaves out the driver's own checksums. A thread that has such a frame sees it set.
+static IN_USE: AtomicBool = AtomicBool::new(false);
+
+impl Offloads {
+    #[inline(always)]
+    pub(super) fn note_use() {
+        // Threads would fight over the cache line for a store.
+        if !Self::are_in_use() {
+            IN_USE.store(true, Ordering::Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn are_in_use() -> bool {
+        IN_USE.load(Ordering::Relaxed)
+    }
+}

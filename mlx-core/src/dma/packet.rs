@@ -2,7 +2,6 @@
 
 use core::fmt;
 
-use super::plain_run::PlainBound;
 use super::{Detail, Frame, FrameMut, Pool};
 
 /// One frame that owns its buffers, to be kept for later or moved to another burst or thread.
@@ -23,14 +22,7 @@ impl Packet {
 
     /// The frame, to be changed.
     pub fn frame_mut(&mut self) -> FrameMut<'_> {
-        /// A packet is in no burst that would need to know of a change.
-        static UNREAD: PlainBound = PlainBound::unknown();
-        FrameMut {
-            pool: &self.pool.0,
-            plain: &UNREAD,
-            buffer: self.buffer.unwrap_or_default(),
-            detail: &mut self.detail,
-        }
+        FrameMut { pool: &self.pool.0, buffer: self.buffer.unwrap_or_default(), detail: &mut self.detail }
     }
 }
 

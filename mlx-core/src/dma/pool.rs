@@ -148,18 +148,18 @@ impl fmt::Debug for Pool {
 #[derive(Default)]
 struct Link {
     buffer: AtomicU32,
-    start_and_length: AtomicU32,
+    shift_and_length: AtomicU32,
 }
 
-/// A buffer is named by its offset in the region, and has one owner at a time: the free set, a burst,
-/// a packet or a queue.
+/// A buffer is named by the offset in the region at which its headroom ends. It has one owner at a time: the
+/// free set, a burst, a packet or a queue.
 pub(super) struct Buffers {
     pub(super) region: Region,
     /// One bit for each buffer.
     free: PrivateSlice<AtomicU32>,
     links: PrivateSlice<Link>,
     stride: u32,
-    /// 2^32 / `stride`, rounded up, which divides any buffer's offset exactly.
+    /// 2^32 / `stride`, rounded up, which divides any buffer's start exactly.
     reciprocal: u32,
     pub(super) headroom: u16,
     pub(super) buffer_size: u16,
@@ -168,7 +168,7 @@ pub(super) struct Buffers {
 impl Buffers {
     #[inline(always)]
     fn index(&self, buffer: u32) -> usize {
-        ((u64::from(buffer) * u64::from(self.reciprocal)) >> 32) as usize
+        ((u64::from(buffer.wrapping_sub(self.headroom.into())) * u64::from(self.reciprocal)) >> 32) as usize
     }
 
     /// Moves free buffers into `places`, and returns how many. The search goes on from `next_word`, which each
@@ -188,7 +188,8 @@ impl Buffers {
             // Another thread may have been quicker: only the bits that this call cleared are ours.
             let mut taken = word.fetch_and(!chosen, Ordering::Acquire) & chosen;
             for place in places.by_ref().take(taken.count_ones() as usize) {
-                *place = (index as u32 * 32 + taken.trailing_zeros()) * self.stride;
+                *place =
+                    (index as u32 * 32 + taken.trailing_zeros()) * self.stride + u32::from(self.headroom);
                 taken &= taken - 1;
             }
             if places.len() == 0 {
@@ -201,39 +202,44 @@ impl Buffers {
 
     /// Frees buffers that the caller owns.
     pub(super) fn give(&self, buffers: &[u32]) {
-        for neighbours in buffers.chunk_by(|&a, &b| self.index(a) / 32 == self.index(b) / 32) {
-            let bits = neighbours.iter().fold(0, |bits, &buffer| bits | 1 << (self.index(buffer) % 32));
-            if let Some(word) = neighbours.first().and_then(|&buffer| self.free.get(self.index(buffer) / 32))
-            {
+        let set = |word: usize, bits: u32| {
+            if let Some(word) = self.free.get(word) {
                 word.fetch_or(bits, Ordering::Release);
             }
+        };
+        // Neighbours share an atomic operation.
+        let (mut word, mut bits) = (usize::MAX, 0);
+        for &buffer in buffers {
+            let index = self.index(buffer);
+            if index / 32 != word {
+                set(core::mem::replace(&mut word, index / 32), core::mem::take(&mut bits));
+            }
+            bits |= 1 << (index % 32);
         }
+        set(word, bits);
     }
 
-    /// Makes `next` follow `buffer`, which the caller owns.
+    /// Makes `next`, which is not empty, follow `buffer`, which the caller owns.
+    #[inline]
     pub(super) fn link(&self, buffer: u32, next: Piece) {
         if let Some(link) = self.links.get(self.index(buffer)) {
             link.buffer.store(next.buffer, Ordering::Relaxed);
-            link.start_and_length
-                .store(u32::from(next.start) << 16 | u32::from(next.length), Ordering::Relaxed);
+            // Only an empty piece can be shifted by more than 16 bits hold.
+            link.shift_and_length
+                .store((next.shift << 16) as u32 | u32::from(next.length), Ordering::Relaxed);
         }
     }
 
     /// The piece that was last linked after `buffer`.
+    #[inline]
     pub(super) fn after(&self, buffer: u32) -> Option<Piece> {
         let link = self.links.get(self.index(buffer))?;
-        let packed = link.start_and_length.load(Ordering::Relaxed);
+        let packed = link.shift_and_length.load(Ordering::Relaxed);
         Some(Piece {
             buffer: link.buffer.load(Ordering::Relaxed),
-            start: (packed >> 16) as u16,
+            shift: packed as i32 >> 16,
             length: packed as u16,
         })
-    }
-
-    /// The bytes from `start` to the end of a buffer.
-    #[inline(always)]
-    pub(super) fn room_after(&self, start: u16) -> usize {
-        (self.headroom + self.buffer_size - start).into()
     }
 
     #[inline(always)]

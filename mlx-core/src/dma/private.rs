@@ -91,6 +91,27 @@ impl<T> PrivateSlice<T> {
     }
 }
 
+/// Values for the places of a ring, by a position that wraps.
+pub(crate) struct PrivateRing<T> {
+    values: PrivateSlice<T>,
+    /// One less than their number.
+    mask: u32,
+}
+
+impl<T: Copy + Default> PrivateRing<T> {
+    /// It has at least `places`, and a power of two.
+    pub(crate) fn new(platform: &Platform, places: u16) -> Result<Self, Error> {
+        let len = u32::from(places).next_power_of_two();
+        Ok(Self { values: PrivateSlice::filled(platform, len as usize, T::default())?, mask: len - 1 })
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(&mut self, position: u32) -> &mut T {
+        // SAFETY: the mask is less than the length.
+        unsafe { self.values.get_unchecked_mut((position & self.mask) as usize) }
+    }
+}
+
 impl<T: ?Sized> Deref for PrivateBox<T> {
     type Target = T;
 

@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU32, Ordering};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Lanes, PAGE, Platform, Region};
+use super::{Lanes, PAGE, Platform, ROW, Region};
 use crate::Error;
 use crate::hal::{DmaKind, Hal};
 
@@ -18,12 +18,11 @@ pub(crate) struct Slot<T>(UnsafeCell<T>);
 #[repr(C, align(4))]
 struct Words<const LEN: usize>([u8; LEN]);
 
-impl<T: FromBytes + IntoBytes + Immutable> Slot<T> {
-    #[cfg(all(test, vector))]
-    pub(crate) fn new(value: T) -> Self {
-        Self(UnsafeCell::new(value))
-    }
+/// The same, for a vector.
+#[repr(C, packed(4))]
+struct WordLanes(Lanes);
 
+impl<T: FromBytes + IntoBytes + Immutable> Slot<T> {
     #[inline(always)]
     fn word_pointer<const OFFSET: usize>(&self) -> *mut u32 {
         const { assert!(OFFSET.is_multiple_of(4) && OFFSET + 4 <= size_of::<T>()) };
@@ -79,32 +78,40 @@ impl<T: FromBytes + IntoBytes + Immutable> Slot<T> {
 
     #[inline(always)]
     pub(crate) fn write(&self, value: T) {
-        // SAFETY: the cell is valid for writes, and the slot is not `Sync`.
-        unsafe { self.0.get().write(value) }
+        const { assert!(size_of::<T>() == size_of::<Self>()) };
+        // SAFETY: all of a slot is in its cell, which is valid for writes, and the slot is not `Sync`.
+        unsafe { self.0.get().cast::<Self>().write(Self(UnsafeCell::new(value))) }
     }
 
-    /// Reads 16 bytes exactly once.
-    #[cfg(vector)]
+    /// Like [`bytes`](Self::bytes), into a register.
     #[inline(always)]
     pub(crate) fn lanes<const OFFSET: usize>(&self) -> Lanes {
         const { assert!(OFFSET + 16 <= size_of::<T>()) };
-        // SAFETY: the bytes are inside the cell.
-        unsafe { Lanes::load(self.word_pointer::<OFFSET>().cast()) }
+        // SAFETY: the bytes are aligned and inside the cell, and the slot is not `Sync`.
+        unsafe { self.word_pointer::<OFFSET>().cast::<WordLanes>().read().0 }
     }
 
+    /// Writes part of the slot from a register.
     #[inline(always)]
     pub(crate) fn write_lanes<const OFFSET: usize>(&self, lanes: Lanes) {
         const { assert!(OFFSET + 16 <= size_of::<T>()) };
         // SAFETY: the bytes are aligned and inside the cell, and the slot is not `Sync`.
-        unsafe { lanes.store(self.word_pointer::<OFFSET>()) }
+        unsafe { self.word_pointer::<OFFSET>().cast::<WordLanes>().write(WordLanes(lanes)) }
     }
 
     /// Writes part of the slot.
     #[inline(always)]
     pub(crate) fn write_bytes<const OFFSET: usize, const LEN: usize>(&self, bytes: [u8; LEN]) {
         const { assert!(OFFSET + LEN <= size_of::<T>()) };
-        // SAFETY: the bytes are inside the cell, and the slot is not `Sync`.
-        unsafe { self.0.get().byte_add(OFFSET).cast::<[u8; LEN]>().write(bytes) }
+        // SAFETY: the bytes are inside the cell, whole words of it are aligned, and the slot is not `Sync`.
+        unsafe {
+            let place = self.0.get().byte_add(OFFSET);
+            if const { (OFFSET | LEN).is_multiple_of(4) } {
+                place.cast::<Words<LEN>>().write(Words(bytes))
+            } else {
+                place.cast::<[u8; LEN]>().write(bytes)
+            }
+        }
     }
 }
 
@@ -113,7 +120,7 @@ pub(crate) struct Ring {
     region: Region,
     /// At least `LARGEST_SLOT`.
     bytes: usize,
-    /// One less, since the fast paths need both.
+    /// One less, since the datapath needs both.
     mask: usize,
     /// The doorbell record, within the region. Slots are written through `&self`, so this must keep the ring from being `Sync`.
     record: NonNull<Slot<u32>>,
@@ -200,6 +207,15 @@ impl Ring {
         }
     }
 
+    /// The start of a [`run`](Self::run), as far as the index that is a multiple of [`ROW`].
+    #[inline(always)]
+    pub(crate) fn row<T: FromBytes + IntoBytes>(&self, index: u32) -> &[Slot<T>] {
+        let after_first =
+            !(index as usize).wrapping_mul(size_of::<T>()) & self.mask & (ROW * size_of::<T>() - 1);
+        // SAFETY: the run has `!offset & mask` bytes after its first, which is no fewer.
+        unsafe { self.run(index).get_unchecked(..after_first / size_of::<T>() + 1) }
+    }
+
     /// Writes `bytes` from `offset` on, round the end of the ring if need be. They are no longer than it.
     #[inline]
     pub(crate) fn write_round(&self, offset: usize, bytes: &[u8]) {
@@ -216,7 +232,7 @@ impl Ring {
     }
 
     /// Fills `bytes` from `offset` on, if the ring has that many there.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_bytes(&self, offset: usize, bytes: &mut [u8]) {
         if offset.checked_add(bytes.len()).is_some_and(|end| end <= self.bytes) {
             // SAFETY: the range lies within the ring, which is never borrowed as bytes.

@@ -50,11 +50,8 @@ impl Spares {
     }
 
     /// Frees buffers that the caller owns.
-    #[cfg_attr(not(small), inline(always))]
+    #[inline(always)]
     pub(super) fn give(&mut self, pool: &Buffers, buffers: &[u32]) {
-        if !crate::FAST_PATHS {
-            return pool.give(buffers);
-        }
         let end = self.len + buffers.len();
         if end > self.limit {
             return self.overflow(pool, buffers);
@@ -69,6 +66,11 @@ impl Spares {
     fn overflow(&mut self, pool: &Buffers, buffers: &[u32]) {
         pool.give(buffers);
         self.keep_only(pool, self.limit / 2);
+    }
+
+    /// Moves up to `count` to another burst of the pool.
+    pub(super) fn hand_over(&mut self, pool: &Buffers, other: &mut Self, count: usize) {
+        other.give(pool, self.take(pool, count.min(self.len)));
     }
 
     pub(super) fn keep_only(&mut self, pool: &Buffers, count: usize) {

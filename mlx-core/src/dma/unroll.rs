@@ -1,17 +1,14 @@
-//! The loop and the copy of the fast paths.
+//! The loop and the copy by which a row of frames moves.
 
-use core::ops::Range;
-
-/// Calls `step` with each index, in order, until it refuses one. Returns that index, or else the range's end.
+/// Calls `step` with each index below `count`, in order, until it refuses one. Returns how many it took.
 ///
-/// It is unrolled here, `GROUP` times, because the compiler unrolls no loop that is long or can end early.
+/// The compiler unrolls no loop that can end early, unless it has a fixed length, as these groups do. When it
+/// optimises for size, it leaves them as loops.
 #[inline(always)]
-pub(crate) fn repeat<const GROUP: usize>(
-    indices: Range<usize>,
-    mut step: impl FnMut(usize) -> bool,
-) -> usize {
-    let Range { start: mut next, end } = indices;
-    while cfg!(unrolled) && GROUP > 1 && next + GROUP <= end {
+pub(crate) fn repeat(count: usize, mut step: impl FnMut(usize) -> bool) -> usize {
+    const GROUP: usize = 8;
+    let mut next = 0;
+    while next < count - count % GROUP {
         for index in 0..GROUP {
             if !step(next + index) {
                 return next + index;
@@ -19,19 +16,18 @@ pub(crate) fn repeat<const GROUP: usize>(
         }
         next += GROUP;
     }
-    while next < end && step(next) {
+    while next < count && step(next) {
         next += 1;
     }
     next
 }
 
-/// Copies what fits, and returns how many. One buffer is not worth a call.
+/// Copies what fits. One buffer is not worth a call.
 #[inline(always)]
-pub(crate) fn copy(destination: &mut [u32], source: &[u32]) -> usize {
+pub(crate) fn copy(destination: &mut [u32], source: &[u32]) {
     let count = destination.len().min(source.len());
     match (destination.split_at_mut(count).0, source.split_at(count).0) {
-        ([place], &[buffer]) if crate::FAST_PATHS => *place = buffer,
+        ([place], &[buffer]) => *place = buffer,
         (places, buffers) => places.copy_from_slice(buffers),
     }
-    count
 }

@@ -212,7 +212,7 @@ pub enum BufferError {
     BurstFull,
     /// The pool has too few free buffers.
     PoolEmpty,
-    /// The packet belongs to another pool.
+    /// The packet or the burst belongs to another pool.
     WrongPool,
     /// The burst has no frame at that position.
     NoSuchFrame,
@@ -223,8 +223,6 @@ pub enum BufferError {
         /// The bytes that there are.
         available: usize,
     },
-    /// The frame is spread over several buffers, and this works only within one.
-    Scattered,
 }
 
 impl Error {
@@ -417,12 +415,11 @@ impl fmt::Display for BufferError {
         match self {
             Self::BurstFull => f.write_str("the burst is full"),
             Self::PoolEmpty => f.write_str("the pool has too few free buffers"),
-            Self::WrongPool => f.write_str("the packet belongs to another pool"),
+            Self::WrongPool => f.write_str("the packet or the burst belongs to another pool"),
             Self::NoSuchFrame => f.write_str("the burst has no frame at that position"),
             Self::NoRoom { needed, available } => {
                 write!(f, "{needed} bytes are needed, and the frame has {available}")
             }
-            Self::Scattered => f.write_str("the frame is spread over several buffers"),
         }
     }
 }

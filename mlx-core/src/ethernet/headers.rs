@@ -81,8 +81,9 @@ impl Headers<'_> {
         self.0.get(offset).copied()
     }
 
+    #[inline]
     pub(super) fn word(self, offset: usize) -> Option<u16> {
-        Some(u16::from_be_bytes([self.byte(offset)?, self.byte(offset + 1)?]))
+        Some(u16::from_be_bytes(*self.0.get(offset..)?.first_chunk()?))
     }
 
     /// What follows the Ethernet header at `start`, and its tags.
@@ -146,14 +147,65 @@ impl Headers<'_> {
     }
 }
 
-/// False if the frame that starts with `head` may have IP options, extension headers or several tags.
-#[inline(always)]
-pub(super) fn is_ordinary(head: &[u8]) -> bool {
-    let (Some([0x81, 0x00, _, _, typed @ ..]) | Some(typed)) = head.get(ADDRESSES..) else { return false };
-    match *typed {
-        [0x08, 0x00, 0x45, ..] => true,
-        [0x86, 0xdd, _, _, _, _, _, _, next, ..] => !matches!(next, HOP_BY_HOP | ROUTING | DESTINATION),
-        [a, b, ..] => !matches!(u16::from_be_bytes([a, b]), IPV4 | IPV6 | CUSTOMER_TAG | SERVICE_TAG),
-        _ => false,
+/// The first bytes of a frame: enough for two tags and a look at the IP header, and all that a request's first
+/// block can hold.
+#[derive(Clone, Copy)]
+pub(super) struct Start<'a>(pub(super) &'a [u8; 34]);
+
+impl<'a> Start<'a> {
+    /// That of a frame whose first buffer has more than it.
+    #[inline(always)]
+    pub(super) fn of(head: &'a [u8]) -> Option<Self> {
+        match head.split_first_chunk()? {
+            (start, [_, ..]) => Some(Self(start)),
+            _ => None,
+        }
+    }
+
+    /// How many tags the frame has, unless that is more than two.
+    #[inline(always)]
+    pub(super) fn tags(self) -> Option<usize> {
+        if !self.has_tag(0) {
+            Some(0)
+        } else if !self.has_tag(1) {
+            Some(1)
+        } else {
+            (!self.has_tag(2)).then_some(2)
+        }
+    }
+
+    /// The type that follows that many tags, as it is in memory.
+    #[inline(always)]
+    fn type_after(self, tags: usize) -> u16 {
+        self.0
+            .get(ADDRESSES + tags * TAG..)
+            .and_then(<[u8]>::first_chunk)
+            .map_or(0, |&pair| u16::from_ne_bytes(pair))
+    }
+
+    #[inline(always)]
+    fn has_tag(self, index: usize) -> bool {
+        let found = self.type_after(index);
+        found == CUSTOMER_TAG.to_be() || found == SERVICE_TAG.to_be()
+    }
+
+    /// Whether a card surely computes the right checksums: the frame has at most `most_tags`, and no IP options or
+    /// extension headers.
+    #[inline(always)]
+    pub(super) fn is_ordinary(self, most_tags: usize) -> bool {
+        let is_ordinary_after = |tags: usize| {
+            let (found, ip) = (self.type_after(tags), ADDRESSES + tags * TAG + 2);
+            if found == IPV4.to_be() {
+                self.0.get(ip) == Some(&0x45)
+            } else {
+                found != IPV6.to_be()
+                    || !matches!(self.0.get(ip + 6), Some(&(HOP_BY_HOP | ROUTING | DESTINATION)))
+            }
+        };
+        match self.tags() {
+            Some(0) => is_ordinary_after(0),
+            Some(tags) => tags <= most_tags && is_ordinary_after(tags),
+            None => false,
+        }
     }
 }

@@ -102,6 +102,9 @@ impl Direction {
     }
 }
 
+/// Where `addr` is in a data segment.
+pub(super) const ADDRESS: usize = 8;
+
 #[inline(always)]
 pub(super) fn data_segment(address: u64, length: usize, key: u32) -> [u8; DataSegment::SIZE] {
     zerocopy::transmute!(*{ DataSegment::ZERO }.set_byte_count(length as u32).set_lkey(key).set_addr(address))

@@ -4,7 +4,8 @@
 //! reads and checks it as if the card had written it there. So the datapath is the same either way.
 
 use core::fmt;
-use core::sync::atomic::{AtomicU8, Ordering};
+use core::ops::Deref;
+use core::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use mlx_regs::completion::CompletionEntry;
 
@@ -115,7 +116,29 @@ impl Place {
     const RESET: u8 = 3;
 }
 
-type Places = PrivateSlice<Place>;
+struct Places {
+    all: PrivateSlice<Place>,
+    /// Set after a member has left or been reset, so that other polls need not look at every place.
+    changed: AtomicBool,
+}
+
+impl Places {
+    fn set_state(&self, index: usize, state: u8) {
+        if let Some(place) = self.get(index) {
+            place.state.store(state, Ordering::Release);
+            self.changed.fetch_or(true, Ordering::Release);
+        }
+    }
+}
+
+impl Deref for Places {
+    type Target = [Place];
+
+    #[inline(always)]
+    fn deref(&self) -> &[Place] {
+        &self.all
+    }
+}
 
 pub(crate) struct Hub {
     pub(crate) completions: Completions,
@@ -165,7 +188,13 @@ impl Hub {
         };
         Ok(Self {
             completions: reporter.completions(platform, function, entries)?,
-            places: Shared::new(platform, PrivateSlice::try_from_fn(platform, queues, place)?)?,
+            places: Shared::new(
+                platform,
+                Places {
+                    all: PrivateSlice::try_from_fn(platform, queues, place)?,
+                    changed: AtomicBool::new(false),
+                },
+            )?,
             written: PrivateSlice::filled(platform, queues, 0)?,
             depth,
             function: function.clone(),
@@ -201,30 +230,35 @@ impl Hub {
         self.function.check_open()?;
         self.failure.map_or(Ok(()), Err)?;
         // These members were destroyed before the ring is read, so reading it finds all that they left.
-        let left = self.places_in(Place::LEFT);
+        let changed =
+            self.places.changed.load(Ordering::Relaxed) && self.places.changed.swap(false, Ordering::Acquire);
+        let left = if changed { self.places_in(Place::LEFT) } else { 0 };
         #[cfg(feature = "rdma")]
-        let reset = self.places_in(Place::RESET);
-        let mut ready = 0;
-        for _ in 0..self.completions.entries() {
-            if self.completions.peek().is_none() {
-                break;
-            }
-            let entry = self.completions.entry(hal).read();
-            // The member may post more as soon as it has the entry, so the card must have the room first.
-            self.completions.advance(1);
-            self.completions.publish(hal);
-            let index = Membership::mark(entry.user_index()).wrapping_sub(1) as usize;
+        let reset = if changed { self.places_in(Place::RESET) } else { 0 };
+        let (mut ready, first) = (0, self.completions.consumed());
+        while self.completions.consumed().wrapping_sub(first) < self.completions.entries()
+            && self.completions.peek().is_some()
+        {
+            let user_index = self.completions.next_user_index(hal);
+            let mark = Membership::mark(user_index);
+            let index = mark.wrapping_sub(1) as usize;
             let delivered =
                 self.places.get(index).zip(self.written.get_mut(index)).is_some_and(|(place, written)| {
                     place.state.load(Ordering::Acquire) != Place::FREE
-                        && Completions::pass_on(&place.ring, written, &entry)
+                        && self.completions.pass_on(hal, &place.ring, written, mark) != 0
                 });
             if !delivered {
-                self.failure = Some(QueueError::Corrupt { field: "user index", value: entry.user_index() });
+                self.failure = Some(QueueError::Corrupt { field: "user index", value: user_index });
+                self.places.changed.fetch_or(changed, Ordering::Release);
+                self.completions.advance(1);
+                self.completions.publish(hal);
                 // Members get what came before the failure first.
                 return self.failure.filter(|_| ready == 0).map_or(Ok(ready), Err);
             }
             ready |= 1 << index;
+        }
+        if !changed {
+            return Ok(ready);
         }
         for (index, (place, written)) in self.places.iter().zip(self.written.iter_mut()).enumerate() {
             if left >> index & 1 != 0 {
@@ -309,6 +343,7 @@ impl Membership {
     const PLACE_SHIFT: u32 = 8;
 
     /// A member's place, counted from 1, or 0 for a queue that has a CQ of its own.
+    #[inline(always)]
     pub(super) fn mark(user_index: u32) -> u32 {
         user_index >> Self::PLACE_SHIFT
     }
@@ -325,9 +360,7 @@ impl Membership {
 #[cfg(feature = "rdma")]
 impl Membership {
     pub(super) fn mark_reset(&self) {
-        if let Some(place) = self.invitation.places.get(self.index) {
-            place.state.store(Place::RESET, Ordering::Release);
-        }
+        self.invitation.places.set_state(self.index, Place::RESET);
     }
 
     pub(super) fn awaits_hub(&self) -> bool {
@@ -340,8 +373,6 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        if let Some(place) = self.invitation.places.get(self.index) {
-            place.state.store(Place::LEFT, Ordering::Release);
-        }
+        self.invitation.places.set_state(self.index, Place::LEFT);
     }
 }

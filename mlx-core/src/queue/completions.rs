@@ -35,6 +35,12 @@ impl Stamp {
     }
 }
 
+/// Reads an entry's user index exactly once.
+#[inline(always)]
+fn user_index(slot: &Slot<CompletionEntry>) -> u32 {
+    { CompletionEntry::ZERO }.set_srqn(slot.word::<0x20>()).user_index()
+}
+
 #[doc(alias = "CQ")]
 pub(crate) struct Completions {
     ring: Ring,
@@ -106,21 +112,42 @@ impl Completions {
         ring.record::<{ record::COMPLETIONS_ARM }>().release(CompletionArm::new(2, 0).into());
     }
 
-    /// Writes `entry` to a member's ring as the card would, unless that ring is full.
-    pub(super) fn pass_on(ring: &Ring, written: &mut u32, entry: &CompletionEntry) -> bool {
+    /// The user index of the entry that [`peek`](Self::peek) found.
+    #[inline(always)]
+    pub(super) fn next_user_index(&self, hal: &impl Hal) -> u32 {
+        user_index(self.entry(hal))
+    }
+
+    /// Writes the next entries to a member's `ring` as the card would, while they have its `mark`, and as far as
+    /// the end of either ring or of its room. Returns how many.
+    #[inline(never)]
+    pub(super) fn pass_on(&mut self, hal: &impl Hal, ring: &Ring, written: &mut u32, mark: u32) -> u32 {
+        const BODY: usize = CompletionEntry::SIZE - 4;
         let entries = ring.run::<CompletionEntry>(0).len() as u32;
-        let consumed = ring.record::<{ record::COMPLETIONS_CONSUMED }>().acquire();
-        let Some((body, last)) = entry.as_bytes().split_first_chunk() else { return false };
-        if written.wrapping_sub(consumed) & INDEX_MASK >= entries {
-            return false;
+        let unread =
+            written.wrapping_sub(ring.record::<{ record::COMPLETIONS_CONSUMED }>().acquire()) & INDEX_MASK;
+        let places = ring.run::<CompletionEntry>(*written);
+        let places = places.split_at(places.len().min(entries.saturating_sub(unread) as usize)).0;
+        let owner = |owner| Stamp::with(|bit| bit.set_owner(owner)).0.to_be();
+        let (ours, theirs, mut consumed) =
+            (owner(self.owner()), owner(*written & entries != 0), self.consumed);
+        let record = self.ring.record::<{ record::COMPLETIONS_CONSUMED }>();
+        for (slot, place) in self.run().iter().zip(places) {
+            let ownerless = slot.acquire().to_be() ^ ours;
+            hal.read_barrier();
+            if ownerless & owner(true) != 0 || Membership::mark(user_index(slot)) != mark {
+                break;
+            }
+            place.write_bytes::<0, BODY>(slot.bytes::<0, BODY>());
+            // The member may post more as soon as it has the entry, so the card must have the room first.
+            consumed = consumed.wrapping_add(1);
+            hal.read_barrier();
+            record.release(consumed & INDEX_MASK);
+            place.release(u32::from_be(ownerless | theirs));
         }
-        let slot = ring.slot::<CompletionEntry>(*written);
-        slot.write_bytes::<0, { CompletionEntry::SIZE - 4 }>(*body);
-        let stamp = last.first_chunk().map_or(0, |&word| u32::from_be_bytes(word));
-        let owner = |owner| Stamp::with(|bit| bit.set_owner(owner)).0;
-        slot.release(stamp & !owner(true) | owner(*written & entries != 0));
-        *written = written.wrapping_add(1);
-        true
+        let count = consumed.wrapping_sub(core::mem::replace(&mut self.consumed, consumed));
+        *written = written.wrapping_add(count);
+        count
     }
 
     /// The entries ever read, which wraps.
@@ -129,6 +156,7 @@ impl Completions {
         self.consumed
     }
 
+    #[inline(always)]
     pub(crate) fn entries(&self) -> u32 {
         1 << self.log_entries
     }
@@ -235,9 +263,10 @@ impl Completions {
     /// The last word of the next entry, if the card has written it.
     #[inline(always)]
     pub(crate) fn peek(&self) -> Option<Stamp> {
+        let lap = self.consumed >> self.log_entries;
         let stamp = Stamp(self.ring.slot::<CompletionEntry>(self.consumed).acquire());
         // The owner bit is the lowest, and the count's bit for the lap is shifted onto it.
-        ((stamp.0 ^ self.consumed >> self.log_entries) & 1 == 0).then_some(stamp)
+        if (stamp.0 ^ lap) & 1 == 0 { Some(stamp) } else { None }
     }
 
     /// The entry that [`peek`](Self::peek) found.

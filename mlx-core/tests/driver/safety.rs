@@ -132,9 +132,7 @@ fn a_panic_in_retain_frees_each_buffer_once() {
         if frame.len() == 6 { std::panic::resume_unwind(Box::new(())) } else { frame.len().is_multiple_of(2) }
     };
     assert!(catch_unwind(AssertUnwindSafe(|| station.burst.retain(keep))).is_err());
-    let mut lengths: Vec<_> = station.burst.iter().map(|frame| frame.len()).collect();
-    lengths.sort_unstable();
-    assert_eq!(lengths, [1, 2, 3, 4, 5, 6, 7, 8]);
+    assert!(station.burst.iter().map(|frame| frame.len()).eq([2, 4, 6, 7, 8]));
     station.finish();
 }
 

@@ -120,15 +120,13 @@ fn a_frame_that_changed_since_it_was_received_or_allocated_is_checked_again() {
 /// These are the figures of docs/performance.md.
 #[test]
 fn packing_saves_bus_traffic() {
-    // The smallest builds pack only when asked.
-    let packed = if cfg!(small) { PLAIN.multi_packet(true) } else { PLAIN };
     for (profile, options, config, reads, bytes) in [
         (Profile::Cx4, small(), PLAIN, 64, 32 * (64 + 46)),
         (Profile::Cx4, small(), PLAIN.inline_up_to(64), 32, 32 * 128),
         (Profile::Cx4Lx, no_inline_header(), PLAIN, 64, 32 * (64 + 64)),
         (Profile::Cx4Lx, no_inline_header(), PLAIN.multi_packet(true), 38, 11 * 64 + 32 * 64),
-        (Profile::Cx5, small(), packed, 33, 9 * 64 + 32 * 64),
-        (Profile::Cx5, small(), packed.inline_up_to(64), 3, 43 * 64),
+        (Profile::Cx5, small(), PLAIN, 33, 9 * 64 + 32 * 64),
+        (Profile::Cx5, small(), PLAIN.inline_up_to(64), 3, 43 * 64),
     ] {
         let (mut station, wire) = station(profile, options, config).unwrap();
         station.burst.allocate(32, 64).unwrap();

@@ -2,45 +2,53 @@
 
 use mlx_regs::work_request::SEGMENT_SIZE;
 
+use super::ring::ReceiveRing;
 use super::striding::{self, REQUEST_BYTES, STRIDES};
-use super::{Receiver, merge};
+use super::{Receiver, compression, merge};
+use crate::device::Control;
 use crate::dma::{Lease, Pool, PoolConfig, Ring};
-use crate::ethernet::steering::interface::InterfaceOptions;
 use crate::ethernet::work_queue::{queue_memory, rounded};
 use crate::hal::Hal;
 use crate::port::mtu::longest_frame;
 use crate::queue::{Reporter, Reporting};
 use crate::{CompletionQueue, Error, EventQueue, Info, MemoryNeeds};
 
+/// Gives a new ring an option, and the code for it. Only the option's setter names it, so a program that never
+/// calls that does not link the code.
+type Setup = fn(&Control, &Pool, &ReceiveConfig<'_>, &mut ReceiveRing) -> Result<(), Error>;
+
 /// How to make a [`ReceiveQueue`](super::ReceiveQueue).
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct ReceiveConfig<'a> {
-    pub(super) depth: usize,
+    depth: Option<usize>,
     pub(super) mtu: Option<usize>,
     pub(super) accept_own_frames: bool,
     pub(super) strip_vlan: bool,
     pub(super) start_padding: bool,
     pub(super) end_padding: bool,
-    pub(super) compress: bool,
+    pub(super) compress: Option<Setup>,
     /// The longest merged frame.
-    pub(super) lro: Option<usize>,
+    pub(super) lro: Option<(usize, Setup)>,
     /// The size of the area that the card packs frames into.
-    pub(super) striding: Option<usize>,
+    pub(super) striding: Option<(usize, Setup)>,
     pub(super) reporting: Reporting<'a>,
 }
 
 impl<'a> ReceiveConfig<'a> {
-    /// A polled queue of 1024 frames, sized for the device's MTU.
+    /// The most buffers that a queue of the default depth holds.
+    const BUFFERS: usize = 1024;
+
+    /// A polled queue, sized for the device's MTU, that holds up to 1024 of its pool's buffers.
     pub const fn new() -> Self {
         Self {
-            depth: 1024,
+            depth: None,
             mtu: None,
             accept_own_frames: false,
             strip_vlan: false,
             start_padding: false,
             end_padding: false,
-            compress: false,
+            compress: None,
             lro: None,
             striding: None,
             reporting: Reporting::Polled,
@@ -48,9 +56,10 @@ impl<'a> ReceiveConfig<'a> {
     }
 
     /// The frames that can wait to be received, rounded up to a power of two and to at least 4. Each
-    /// holds as many of the pool's buffers as the longest frame needs.
+    /// holds as many of the pool's buffers as the longest frame needs. By default there are as many as 1024
+    /// buffers allow: 1024 frames in a buffer each, or 128 for an MTU of 9000 in buffers of 2048 bytes.
     pub const fn depth(mut self, frames: usize) -> Self {
-        self.depth = frames;
+        self.depth = Some(frames);
         self
     }
 
@@ -83,7 +92,7 @@ impl<'a> ReceiveConfig<'a> {
     /// pool of large buffers. A router must not merge.
     #[doc(alias = "large receive offload")]
     pub const fn lro(mut self, longest: usize) -> Self {
-        self.lro = Some(longest);
+        self.lro = Some((longest, merge::start));
         self
     }
 
@@ -94,7 +103,7 @@ impl<'a> ReceiveConfig<'a> {
     /// and share the timestamp of the first. It goes with neither `lro`, `share` nor several inputs.
     #[doc(alias = "CQE compression")]
     pub const fn compress(mut self, compress: bool) -> Self {
-        self.compress = compress;
+        self.compress = if compress { Some(compression::start) } else { None };
         self
     }
 
@@ -106,7 +115,7 @@ impl<'a> ReceiveConfig<'a> {
     /// on a busy bus. It goes with neither `lro`, start padding nor several inputs.
     #[doc(alias = "MPRQ", alias = "multi-packet receive queue")]
     pub const fn striding(mut self, bytes: usize) -> Self {
-        self.striding = Some(bytes);
+        self.striding = Some((bytes, striding::start));
         self
     }
 
@@ -139,7 +148,8 @@ impl<'a> ReceiveConfig<'a> {
     pub const fn memory(&self, pool: &PoolConfig, device_mtu: usize) -> MemoryNeeds {
         let longest = self.longest_frame(device_mtu);
         let buffers = pool.buffers_for(if longest > 1 << 17 { 1 << 17 } else { longest });
-        let (requests, is_striding) = (self.requests(), self.striding.is_some());
+        let (requests, is_striding) = (self.requests(buffers), self.striding.is_some());
+        let completions = self.completions(buffers);
         let buffers = if is_striding { striding::SEGMENTS } else { buffers };
         let area = if is_striding {
             MemoryNeeds::coherent(Ring::memory(requests * REQUEST_BYTES))
@@ -147,64 +157,67 @@ impl<'a> ReceiveConfig<'a> {
             MemoryNeeds::coherent(0)
         };
         queue_memory(
-            self.completions(),
+            completions,
             requests.saturating_mul(buffers.next_power_of_two() * SEGMENT_SIZE),
-            requests.saturating_mul(buffers),
+            requests,
             Lease::<Receiver>::BYTES,
         )
+        .plus(MemoryNeeds::private(
+            requests.saturating_mul(buffers.saturating_sub(1) * 4),
+            (buffers > 1) as usize,
+        ))
         .plus(area)
     }
 
     /// Checks that the card has the options, and that they go together, on a completion queue that may be `shared`.
-    pub(super) fn check(&self, info: &Info, pool: &Pool, shared: bool) -> Result<InterfaceOptions, Error> {
+    pub(super) fn check(&self, info: &Info, shared: bool) -> Result<(), Error> {
+        let compress = self.compress.is_some();
         let (general, ethernet, striding) = (&info.general, &info.ethernet, self.striding.is_some());
         Error::require(!self.strip_vlan || ethernet.vlan_cap(), "VLAN stripping (vlan_cap)")?;
         Error::require(!self.start_padding || general.start_pad(), "start padding (start_pad)")?;
         Error::require(!self.end_padding || general.end_pad(), "end padding (end_pad)")?;
-        Error::require(
-            !self.compress || general.cqe_compression(),
-            "compressed completions (cqe_compression)",
-        )?;
+        Error::require(!compress || general.cqe_compression(), "compressed completions (cqe_compression)")?;
         Error::require(!striding || general.striding_rq(), "striding receive queues (striding_rq)")?;
         Error::ensure(
-            !(self.compress && shared
+            !(compress && shared
                 || striding && self.start_padding
-                || (self.compress || striding) && self.lro.is_some()),
+                || (compress || striding) && self.lro.is_some()),
             "compress goes with neither lro nor share, and striding with neither lro nor start_padding",
         )?;
         Error::check_range("a receive queue's MTU", self.mtu.unwrap_or(0), 0, info.max_mtu)?;
-        let mut options =
-            InterfaceOptions { accept_own_frames: self.accept_own_frames, ..InterfaceOptions::default() };
-        self.lro.map_or(Ok(()), |longest| merge::choose(info, pool, longest, &mut options))?;
-        Ok(options)
+        Ok(())
+    }
+
+    /// In this order, since striding expands compressed completions itself.
+    pub(super) fn setups(&self) -> [Option<Setup>; 3] {
+        [self.compress, self.lro.map(|(_, setup)| setup), self.striding.map(|(_, setup)| setup)]
     }
 
     pub(super) const fn longest_frame(&self, device_mtu: usize) -> usize {
         let plain = longest_frame(if let Some(own) = self.mtu { own } else { device_mtu });
         match self.lro {
-            Some(merged) if merged > plain => merged,
+            Some((merged, _)) if merged > plain => merged,
             _ => plain,
         }
     }
 
-    pub(super) const fn requests(&self) -> usize {
-        match self.striding {
-            Some(_) => self.completions() / STRIDES,
-            None => self.completions(),
-        }
+    /// The size of the ring, if the longest frame takes that many `buffers`.
+    pub(super) const fn requests(&self, buffers: usize) -> usize {
+        self.completions(buffers) / if self.striding.is_some() { STRIDES } else { 1 }
     }
 
     /// The most frames that were asked to fit.
-    pub(super) const fn frames(&self) -> usize {
-        match self.striding {
-            Some(bytes) => bytes.div_ceil(striding::STRIDE),
-            None => self.depth,
+    pub(super) const fn frames(&self, buffers: usize) -> usize {
+        match (self.striding, self.depth) {
+            (Some((bytes, _)), _) => bytes.div_ceil(striding::STRIDE),
+            (None, Some(depth)) => depth,
+            (None, None) => Self::BUFFERS / rounded(buffers, 1),
         }
     }
 
     /// One for each frame that fits.
-    pub(super) const fn completions(&self) -> usize {
-        rounded(self.frames(), if self.striding.is_some() { 4 * STRIDES } else { 4 })
+    pub(super) const fn completions(&self, buffers: usize) -> usize {
+        rounded(self.frames(buffers), if self.striding.is_some() { 4 * STRIDES } else { 4 })
     }
 
     /// Splits off what is borrowed, so that the rest can move into a future.

@@ -8,7 +8,7 @@ use mlx_regs::work_queue::{
 use mlx_regs::work_request::SEGMENT_SIZE;
 
 use super::ring::{Input, ReceiveRing};
-use super::{ReceiveConfig, ReceiveQueue, Receiver, striding};
+use super::{ReceiveConfig, ReceiveQueue, Receiver, merge, reorder};
 use crate::device::{
     Control, Creating, Field, Kind, Mishap, Owner, Recovery, field, refers, timestamp_format,
 };
@@ -93,7 +93,7 @@ impl<H: Hal> Device<H> {
             )?;
             Error::require(general.cqe_version() == 1, "completions that name their queue (cqe_version)")?;
             Error::check_range("the inputs of a receive queue", inputs, 1, 256)?;
-            let is_plain = config.striding.is_none() && !config.compress;
+            let is_plain = config.striding.is_none() && config.compress.is_none();
             Error::ensure(is_plain, "a shared ring goes with neither striding nor compress")?;
             let control = self.control().await;
             let mut state = prepare(control, &pool, &config, reporter)?;
@@ -106,6 +106,7 @@ impl<H: Hal> Device<H> {
                 *input = start_input(control, claim.into(), ring, &config, Some((shared, index))).await?;
             }
             ring.more_inputs = Some(more);
+            ring.arrange = Some(reorder::oldest_first);
             self.fill(state)
         }
     }
@@ -143,24 +144,23 @@ fn prepare(
     config: &ReceiveConfig<'_>,
     reporter: Reporter,
 ) -> Result<Lease<Receiver>, Error> {
-    let completions = prepare_completions(
-        control,
-        "a receive queue's depth",
-        config.frames(),
-        config.completions(),
-        reporter,
-    )?;
-    let options = config.check(&control.info, pool, completions.is_shared())?;
+    control.info.require_ethernet()?;
+    config.check(&control.info, matches!(reporter, Reporter::Shared(_)))?;
     let buffers = config.longest_frame(mtu::of(control)).div_ceil(pool.buffer_size());
     let most = (usize::from(control.info.general.max_wqe_sz_rq()) / SEGMENT_SIZE)
         .checked_ilog2()
         .map_or(0, |log| 1 << log);
+    if let Some((longest, _)) = config.lro {
+        merge::check(&control.info, pool, longest)?;
+    }
     Error::check_range("the pool buffers that one received frame takes", buffers, 1, most)?;
     // A queue that cannot hold one frame would stay silent for ever.
     Error::check_range("the buffers in a receive queue's pool", pool.capacity(), buffers, u32::MAX as usize)?;
-    let buffers = if config.striding.is_some() { striding::SEGMENTS } else { buffers };
-    let ring = ReceiveRing::new(control, pool, config, options, buffers, completions)?;
-    let loans = Loans::new(&control.platform, pool, ring.depth as usize * buffers)?;
+    let (frames, entries) = (config.frames(buffers), config.completions(buffers));
+    let completions = prepare_completions(control, "a receive queue's depth", frames, entries, reporter)?;
+    let mut ring = ReceiveRing::new(control, pool, config, buffers, completions)?;
+    config.setups().into_iter().flatten().try_for_each(|setup| setup(control, pool, config, &mut ring))?;
+    let loans = Loans::new(&control.platform, pool, ring.depth as usize)?;
     Lease::new(&control.platform, Receiver { ring, loans })
 }
 

@@ -6,10 +6,18 @@ use core::ops::Range;
 use mlx_regs::completion::CompletionEntry;
 use zerocopy::IntoBytes;
 
-use crate::dma::{Exchange, Network, ReceiveInfo, Slot, Timestamp, Transport};
+use crate::dma::{Exchange, Frame, FrameMut, Lanes, Network, ReceiveInfo, Slot, Timestamp, Transport};
 use crate::ethernet::HEADER;
 use crate::ethernet::checksum::{fold, sum};
-use crate::ethernet::headers::{Headers, IPV6_HEADER};
+use crate::ethernet::headers::{Headers, IPV4, IPV6, IPV6_HEADER};
+
+impl Slot<CompletionEntry> {
+    /// Its `byte_cnt`, read exactly once.
+    #[inline(always)]
+    pub(super) fn byte_count(&self) -> u32 {
+        self.word::<{ ReceiveInfo::LENGTH }>()
+    }
+}
 
 impl ReceiveInfo {
     /// Where the parts are in a completion.
@@ -17,7 +25,7 @@ impl ReceiveInfo {
     pub(super) const FLAGS: usize = 0x1c;
     pub(super) const LENGTH: usize = 0x2c;
     /// A bit of the user index that no queue has. The driver sets it in completions that it expands.
-    pub(crate) const WITHOUT_CHECKSUM: u32 = 1 << 23;
+    const WITHOUT_CHECKSUM: u32 = 1 << 23;
 
     #[inline(always)]
     pub(crate) fn of(completion: &Slot<CompletionEntry>) -> Self {
@@ -29,15 +37,30 @@ impl ReceiveInfo {
     /// In place, or the bytes would pass through the stack.
     #[inline(always)]
     pub(super) fn read_from(&mut self, completion: &Slot<CompletionEntry>) {
-        self.hash = completion.bytes::<{ Self::HASH }, 16>();
-        self.length = completion.bytes::<{ Self::LENGTH }, 16>();
+        self.hash = completion.lanes::<{ Self::HASH }>().bytes();
+        self.length = completion.lanes::<{ Self::LENGTH }>().bytes();
         self.flags = completion.bytes::<{ Self::FLAGS }, 8>();
     }
 
-    fn copy_from(&mut self, entry: &[u8]) {
-        for (part, offset) in [(&mut self.hash[..], Self::HASH), (&mut self.flags, Self::FLAGS)] {
-            part.iter_mut().zip(entry.iter().skip(offset)).for_each(|(place, &byte)| *place = byte);
-        }
+    #[inline(always)]
+    pub(super) fn write_to(&self, completion: &Slot<CompletionEntry>) {
+        completion.write_lanes::<{ Self::HASH }>(Lanes::new(self.hash));
+        completion.write_lanes::<{ Self::LENGTH }>(Lanes::new(self.length));
+        completion.write_bytes::<{ Self::FLAGS }, 8>(self.flags);
+    }
+
+    #[inline(always)]
+    pub(super) fn forget_checksum(&mut self) {
+        let mut entry = self.entry();
+        self.copy_from(entry.set_user_index(entry.user_index() | Self::WITHOUT_CHECKSUM));
+    }
+
+    /// Takes over the raw checksum and the user index.
+    #[inline(always)]
+    fn copy_from(&mut self, entry: &CompletionEntry) {
+        let part = |offset| entry.as_bytes().get(offset..).unwrap_or_default();
+        self.hash = part(Self::HASH).first_chunk().copied().unwrap_or_default();
+        self.flags = part(Self::FLAGS).first_chunk().copied().unwrap_or_default();
     }
 
     pub(super) fn set_timestamp(&mut self, timestamp: Timestamp) {
@@ -123,6 +146,12 @@ impl ReceiveInfo {
         self.entry().lro_num_seg().max(1).into()
     }
 
+    /// Whether the card looked for segments to merge with this one, even if it found none.
+    #[inline(always)]
+    pub(super) fn is_from_merging(&self) -> bool {
+        self.entry().lro_num_seg() != 0
+    }
+
     /// Which [input](crate::ethernet::ReceiveQueue::input) of its queue the frame came by.
     #[inline]
     pub fn input(&self) -> usize {
@@ -148,27 +177,39 @@ impl ReceiveInfo {
     }
 }
 
-/// Takes the tags and the padding out of the raw checksums of the frames from `first` on.
+/// Takes the tags and the padding out of the raw checksums of the last `count` frames.
 #[inline(never)]
-pub(super) fn narrow_checksums(mut exchange: Exchange<'_>, first: usize) {
-    for index in first..exchange.burst().len() {
-        let Some(mut frame) = exchange.frame_mut(index) else { break };
-        let (view, mut entry) = (frame.as_frame(), frame.as_frame().info().entry());
-        match view
-            .contiguous()
-            .map_or_else(|| packet_of(view.head()).filter(|it| it.end == view.len()), packet_of)
-        {
-            Some(Range { start: HEADER, end }) if end == view.len() => continue,
-            Some(Range { start, end }) => {
-                let padding = view.head().get(end..).unwrap_or_default().iter().zip(end..);
-                let padding: u64 = padding.map(|(&byte, at)| u64::from(byte) << (8 - at % 2 * 8)).sum();
-                let others = fold(sum(view.head().get(HEADER..start).unwrap_or_default()) + padding);
-                entry.set_check_sum(fold(u64::from(entry.check_sum()) + u64::from(!others)))
-            }
-            None => entry.set_user_index(entry.user_index() | ReceiveInfo::WITHOUT_CHECKSUM),
+pub(super) fn narrow_checksums(mut exchange: Exchange<'_>, count: usize) {
+    // Most frames are one IP packet behind a bare Ethernet header, and have nothing to take out.
+    let is_bare = |frame: Frame<'_>| {
+        let Some(&[.., a, b, _, _, c, d, e, f]) = frame.head().first_chunk::<{ HEADER + 6 }>() else {
+            return false;
         };
-        frame.info_mut().copy_from(entry.as_bytes());
+        let after = |uncounted: usize| frame.len().wrapping_sub(HEADER + uncounted);
+        usize::from(u16::from_be_bytes([c, d])) == after(0) && [a, b] == IPV4.to_be_bytes()
+            || usize::from(u16::from_be_bytes([e, f])) == after(IPV6_HEADER) && [a, b] == IPV6.to_be_bytes()
+    };
+    for mut frame in exchange.newest(count) {
+        if !is_bare(frame.as_frame()) && frame.as_frame().info().network().is_some() {
+            core::hint::cold_path();
+            narrow_checksum(&mut frame);
+        }
     }
+}
+
+#[inline(always)]
+fn narrow_checksum(frame: &mut FrameMut<'_>) {
+    let (view, mut entry) = (frame.as_frame(), frame.as_frame().info().entry());
+    match packet_of(view.head()).filter(|packet| !view.is_scattered() || packet.end == view.len()) {
+        Some(Range { start, end }) => {
+            let padding = view.head().get(end..).unwrap_or_default().iter().zip(end..);
+            let padding: u64 = padding.map(|(&byte, at)| u64::from(byte) << (8 - at % 2 * 8)).sum();
+            let others = fold(sum(view.head().get(HEADER..start).unwrap_or_default()) + padding);
+            entry.set_check_sum(fold(u64::from(entry.check_sum()) + u64::from(!others)))
+        }
+        None => return frame.info_mut().forget_checksum(),
+    };
+    frame.info_mut().copy_from(&entry);
 }
 
 /// Where the IP packet is in a frame, by its own length.

@@ -4,45 +4,77 @@
 
 use mlx_regs::completion::CompletionEntry;
 
-use crate::dma::Pool;
+use super::ring::ReceiveRing;
+use super::{ReceiveConfig, reorder};
+use crate::device::Control;
+use crate::dma::{Exchange, Pool};
 use crate::ethernet::HEADER;
 use crate::ethernet::checksum::{fold, sum};
 use crate::ethernet::headers::TCP;
-use crate::ethernet::steering::interface::InterfaceOptions;
 use crate::{Error, Info};
 
 /// Room for the headers of a merged frame, which are in its first buffer. Linux allows as much.
 const HEADERS: usize = 256;
 
-/// Sets the options for merging up to `longest` bytes.
-pub(super) fn choose(
-    info: &Info,
-    pool: &Pool,
-    longest: usize,
-    options: &mut InterfaceOptions,
-) -> Result<(), Error> {
-    /// The wait that Linux asks for, in microseconds.
-    const TIMEOUT: u32 = 32;
+/// Checks that the card can merge up to `longest` bytes into buffers of `pool`.
+pub(super) fn check(info: &Info, pool: &Pool, longest: usize) -> Result<(), Error> {
     Error::require(info.ethernet.lro_cap(), "merging TCP segments (lro_cap)")?;
     Error::check_range("the longest merged frame", longest, 2048, 65_536)?;
     Error::check_range("the buffer size of a pool for merged frames", pool.buffer_size(), HEADERS, 32_768)?;
-    options.merge_size = ((longest - HEADERS) / 256) as u8;
-    // The card's periods rise, and unused ones are zero.
-    let periods = info.ethernet.lro_timer_supported_periods().iter().map(|period| period.get());
-    options.merge_timeout =
-        periods.fold(0, |chosen, period| if chosen >= TIMEOUT { chosen } else { chosen.max(period) }) as u16;
     Ok(())
+}
+
+/// Makes a new ring one that merges.
+pub(super) fn start(
+    control: &Control,
+    _: &Pool,
+    config: &ReceiveConfig<'_>,
+    ring: &mut ReceiveRing,
+) -> Result<(), Error> {
+    /// The wait that Linux asks for, in microseconds.
+    const TIMEOUT: u32 = 32;
+    ring.options.merge_size = config.lro.map_or(0, |(longest, _)| ((longest - HEADERS) / 256) as u8);
+    // The card's periods rise, and unused ones are zero.
+    let periods = control.info.ethernet.lro_timer_supported_periods().iter().map(|period| period.get());
+    ring.options.merge_timeout =
+        periods.fold(0, |chosen, period| if chosen >= TIMEOUT { chosen } else { chosen.max(period) }) as u16;
+    ring.arrange = Some(reorder::oldest_first);
+    ring.mend = Some(mend_newest);
+    Ok(())
+}
+
+/// Mends the last `count` frames, which are those of the last completions read.
+fn mend_newest(ring: &mut ReceiveRing, mut exchange: Exchange<'_>, count: usize) {
+    let first = ring.completions.consumed().wrapping_sub(count as u32);
+    for (index, mut frame) in exchange.newest(count).enumerate() {
+        if !frame.as_frame().info().is_from_merging() {
+            continue;
+        }
+        let entry = ring.completions.ring().slot::<CompletionEntry>(first.wrapping_add(index as u32)).read();
+        if has_tcp_timestamps(&entry) {
+            // The clock is slow to read. The count of frames changes only as a call of `receive` ends.
+            let call = ring.counters.frames;
+            let reading = ring.clock_reading.filter(|&(read_in, _)| read_in == call);
+            let (_, now) = *ring.clock_reading.insert(reading.unwrap_or_else(|| (call, ring.clock.read())));
+            frame.info_mut().set_timestamp(now);
+        }
+        if entry.lro_num_seg() > 1 {
+            let length = frame.as_frame().len();
+            // Headers that make no sense stay as they came, and fail their checksum.
+            mend(frame.into_head(), length, &entry);
+        }
+    }
 }
 
 /// Whether the completion holds the last segment's TSval and TSecr, in place of the card's clock. Source: FreeBSD's
 /// `mlx5e_lro_update_hdr`.
-pub(super) fn has_tcp_timestamps(entry: &CompletionEntry) -> bool {
+fn has_tcp_timestamps(entry: &CompletionEntry) -> bool {
     const TIMESTAMPS_REPORTED: u8 = 1 << 7;
     entry.lro_num_seg() != 0 && entry.lro_tcppsh_abort_dupack() & TIMESTAMPS_REPORTED != 0
 }
 
 /// Makes the headers in `head` describe a whole frame of `length` bytes. `None` if they are not TCP's.
-pub(super) fn mend(head: &mut [u8], length: usize, entry: &CompletionEntry) -> Option<()> {
+fn mend(head: &mut [u8], length: usize, entry: &CompletionEntry) -> Option<()> {
     let mut network = HEADER;
     while matches!(head.get(network - 2..network)?, [0x81, 0x00] | [0x88, 0xa8]) {
         network += 4;

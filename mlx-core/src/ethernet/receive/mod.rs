@@ -1,6 +1,5 @@
 //! The receive queue.
 
-mod arrivals;
 mod compression;
 mod config;
 mod create;
@@ -17,7 +16,7 @@ pub use self::config::ReceiveConfig;
 use self::ring::ReceiveRing;
 use crate::dma::{Burst, Lease, Loans, Platform, Pool};
 use crate::hal::Hal;
-use crate::{FAST_PATHS, QueueError, QueueId};
+use crate::{QueueError, QueueId};
 
 /// Receives bursts of frames. It takes no lock, allocates nothing and can move to another thread.
 ///
@@ -66,29 +65,24 @@ impl<H: Hal> ReceiveQueue<H> {
     ///
     /// It then refills the ring from the pool. While the pool is empty the ring runs down, and the card
     /// drops what finds no buffer. Frames that arrived before a failure are returned first.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, burst: &mut Burst) -> Result<usize, QueueError> {
         let (hal, Receiver { loans, ring }) = (&*self.hal, &mut *self.state);
         let mut exchange = loans.with(burst)?;
         ring.check_running()?;
         let before = (exchange.burst().len(), ring.completions.consumed());
-        if FAST_PATHS && ring.is_simple {
-            ring.take_simple(hal, &mut exchange);
-        }
-        if !exchange.burst().is_full() && ring.completions.peek().is_some() {
-            ring.take_rest(hal, exchange.reborrow());
-        }
-        if ring.sums_whole_frames {
-            info::narrow_checksums(exchange.reborrow(), before.0);
-        }
+        ring.take(hal, &mut exchange);
         let received = exchange.burst().len() - before.0;
+        if ring.sums_whole_frames {
+            info::narrow_checksums(exchange.reborrow(), received);
+        }
         ring.counters.frames = ring.counters.frames.wrapping_add(received as u64);
         if ring.completions.consumed() != before.1 {
             ring.completions.publish(hal);
         }
         match &ring.failure {
             Some(error) if received == 0 => return Err(*error),
-            None if ring.vacant() >= ring.refill_batch => ring.refill(hal, &mut exchange),
+            None if ring.vacant() >= ring.refill_batch => ring.refill(hal, exchange),
             _ => {}
         }
         Ok(received)

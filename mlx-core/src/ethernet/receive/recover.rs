@@ -42,11 +42,11 @@ impl Receiver {
     /// The card will read the ring from its start, and holds none of its buffers.
     unsafe fn empty(&mut self) {
         let ring = &mut self.ring;
-        (ring.posted, ring.completed, ring.partly_posted) = (0, 0, 0);
+        (ring.posted, ring.completed) = (0, 0);
         ring.striding.iter_mut().for_each(|striding| striding.used = 0);
         ring.memory.record::<{ record::RECEIVE_POSTED }>().release(0);
         // SAFETY: the caller's promise.
-        unsafe { self.loans.recall(usize::MAX) }
+        unsafe { self.loans.rewind() }
     }
 }
 
@@ -83,6 +83,6 @@ impl Restart for Receiver {
         let used = discarded.min(ring.posted.wrapping_sub(ring.completed) as usize);
         ring.completed = ring.completed.wrapping_add(used as u32);
         // SAFETY: each completion used up the oldest request.
-        unsafe { self.loans.recall(used * ring.buffers_per_frame) }
+        unsafe { self.loans.recall(used) }
     }
 }

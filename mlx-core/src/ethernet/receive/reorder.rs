@@ -5,26 +5,29 @@
 
 use mlx_regs::completion::{CompletionEntry, CompletionOpcode, CompletionSyndrome, ErrorEntry};
 
+use super::ring::{Next, ReceiveRing};
+use crate::QueueError;
+use crate::dma::Exchange;
 use crate::hal::Hal;
-use crate::queue::{Completions, Stamp};
+use crate::queue::Stamp;
 
-/// Moves the completion of request `oldest` to the front, or else one that must stop the queue. It returns
-/// `false` if the card has written neither yet. The ring has `depth` requests, and `posted` are the card's.
+/// Moves the completion of the oldest request to the front, or else one that must stop the queue, if the card has
+/// written either.
 ///
 /// It proves nothing: the caller checks the entry in front as it would any other.
 pub(super) fn oldest_first(
-    completions: &Completions,
+    &mut ReceiveRing { ref completions, posted, completed: oldest, depth, .. }: &mut ReceiveRing,
     hal: &dyn Hal,
-    oldest: u32,
-    posted: u32,
-    depth: u32,
-) -> bool {
+    _: Exchange<'_>,
+    _: Stamp,
+) -> Result<Next, QueueError> {
+    let posted = posted.wrapping_sub(oldest);
     let (ring, front) = (completions.ring(), completions.consumed());
     let owner = |index: u32| index & completions.entries() != 0;
     for index in (0..posted).map(|ahead| front.wrapping_add(ahead)) {
         let slot = ring.slot::<CompletionEntry>(index);
         if Stamp(slot.acquire()).fields().owner() != owner(index) {
-            return false;
+            return Ok(Next::Stop);
         }
         hal.read_barrier();
         let mut entry = slot.read();
@@ -44,8 +47,9 @@ pub(super) fn oldest_first(
             first.write(*entry.set_owner(owner(front)));
             // These writes must not land after the card has been given the places again.
             hal.write_barrier();
+            return Ok(Next::LookAgain);
         }
         break;
     }
-    true
+    Ok(Next::Take)
 }

@@ -1,19 +1,18 @@
-//! The receive ring: taking completions and posting buffers, each by a fast path and a general one.
+//! The receive ring: taking completions and posting buffers.
 
-use mlx_regs::completion::{CompletionEntry, CompletionOpcode, CompletionSyndrome};
+use mlx_regs::completion::{CompletionOpcode, CompletionSyndrome};
 use mlx_regs::doorbell::record;
 use mlx_regs::work_request::{DataSegment, SEGMENT_SIZE};
 
-use super::arrivals::{Arrivals, Awaited};
 use super::striding::{self, STRIDES, Striding};
-use super::{ReceiveConfig, ReceiveCounters, compression, merge, reorder};
+use super::{ReceiveConfig, ReceiveCounters};
 use crate::device::{ClockReader, Control, Id};
-use crate::dma::{Exchange, Pool, PrivateSlice, Ring, Shared, Slot, Timestamp};
+use crate::dma::{Exchange, Pool, PrivateSlice, ReceiveInfo, Ring, Shared, Slot, Tails, Timestamp};
 use crate::ethernet::steering::interface::InterfaceOptions;
-use crate::ethernet::work_queue::data_segment;
+use crate::ethernet::work_queue::{ADDRESS, data_segment};
 use crate::hal::Hal;
 use crate::queue::{Completions, Function, Stamp};
-use crate::{Error, FAST_PATHS, QueueError};
+use crate::{Error, QueueError};
 
 /// One of the card's RQs, and the TIR that leads straight to it.
 #[derive(Clone, Copy, Default)]
@@ -34,44 +33,53 @@ pub(super) struct ReceiveRing {
     pub(super) striding: Option<Striding>,
     /// For merged frames whose completion has no time.
     pub(super) clock: ClockReader,
+    /// Its last reading, after the count of frames at that time.
+    pub(super) clock_reading: Option<(u64, Timestamp)>,
     pub(super) options: InterfaceOptions,
     pub(super) depth: u32,
     pub(super) buffers_per_frame: usize,
-    /// Whether each frame has one buffer, and is delivered as the card wrote it.
-    pub(super) is_simple: bool,
-    /// The bits of a completion's last word that must be as expected.
-    checked: Stamp,
+    /// The first buffer of each request is a loan, and these are the others. They are of the queue's pool.
+    tails: Option<Tails>,
+    /// What an option does before each row.
+    pub(super) arrange: Option<Arrange>,
+    /// What an option that also arranges does to that many frames, which have just been taken.
+    pub(super) mend: Option<fn(&mut Self, Exchange<'_>, usize)>,
+    /// The bits of a completion's last word that must be as expected, as they are in memory.
+    checked: u32,
     /// The gap that is worth a refill.
     pub(super) refill_batch: u32,
     /// The requests ever posted, and those of them that have completed. Both wrap.
     pub(super) posted: u32,
     pub(super) completed: u32,
-    /// The buffers that the next request has already, if the pool ran out half-way through it.
-    pub(super) partly_posted: usize,
     pub(super) counters: ReceiveCounters,
     pub(super) failure: Option<QueueError>,
 }
 
-/// What one call of `receive` remembers from one completion to the next.
-#[derive(Default)]
-struct Pass {
-    /// The entry that was last expanded. None is twice, unless the card overwrites what the driver has put there.
-    expanded: Option<u32>,
-    /// The card's clock, which is slow to read.
-    now: Option<Timestamp>,
+type Arrange = fn(&mut ReceiveRing, &dyn Hal, Exchange<'_>, Stamp) -> Result<Next, QueueError>;
+
+/// How receiving goes on.
+pub(super) enum Next {
+    /// With the completion in front, which is as it was.
+    Take,
+    /// Another is in front now.
+    LookAgain,
+    Stop,
 }
 
 impl ReceiveRing {
+    /// The longest frame takes that many `buffers`.
     pub(super) fn new(
         control: &Control,
         pool: &Pool,
         config: &ReceiveConfig<'_>,
-        options: InterfaceOptions,
-        buffers_per_frame: usize,
+        buffers: usize,
         completions: Completions,
     ) -> Result<Self, Error> {
-        let log_scale = config.striding.map_or(0, |_| striding::log_scale(control));
-        let (depth, stride) = (config.requests() >> log_scale, buffers_per_frame.next_power_of_two());
+        let (log_scale, buffers_per_frame, in_tail) = match config.striding {
+            Some(_) => (striding::log_scale(control), striding::SEGMENTS, 0),
+            None => (0, buffers, buffers - 1),
+        };
+        let (depth, stride) = (config.requests(buffers) >> log_scale, buffers_per_frame.next_power_of_two());
         let size =
             pool.buffer_size() | if config.start_padding { DataSegment::START_PADDING as usize } else { 0 };
         let memory = Ring::new(&control.platform, depth * stride * SEGMENT_SIZE)?;
@@ -84,38 +92,43 @@ impl ReceiveRing {
                 data_segment(0, 0, control.common.end_of_list)
             });
         }
-        let mut ring = Self {
+        // Like Linux, it counts requests only within the ring.
+        let checked = Stamp::with(|bits| {
+            bits.set_wqe_counter((depth - 1) as u16)
+                .set_opcode(CompletionOpcode(!0))
+                .set_format(!0)
+                .set_owner(true)
+        });
+        Ok(Self {
             memory,
             completions,
             function: control.function.clone(),
             input: Input::default(),
             more_inputs: None,
-            options,
+            options: InterfaceOptions {
+                accept_own_frames: config.accept_own_frames,
+                ..InterfaceOptions::default()
+            },
             sums_whole_frames: control.info.ethernet.cqe_checksum_full(),
             striding: None,
             clock: control.clock_reader(),
             depth: depth as u32,
             buffers_per_frame,
-            // Like Linux, it counts requests only within the ring.
-            checked: Stamp::with(|bits| {
-                bits.set_wqe_counter((depth - 1) as u16)
-                    .set_opcode(CompletionOpcode(!0))
-                    .set_format(!0)
-                    .set_owner(true)
-            }),
-            is_simple: buffers_per_frame == 1 && config.lro.is_none(),
+            tails: if in_tail == 0 {
+                None
+            } else {
+                Some(Tails::new(&control.platform, pool, depth as u32, in_tail)?)
+            },
+            arrange: None,
+            mend: None,
+            clock_reading: None,
+            checked: checked.0.to_be(),
             refill_batch: (depth as u32 / 8).clamp(1, 64),
             posted: 0,
-            partly_posted: 0,
             completed: 0,
             counters: ReceiveCounters::default(),
             failure: None,
-        };
-        ring.completions.compressed = config.compress;
-        if config.striding.is_some() {
-            striding::start(control, &mut ring)?;
-        }
-        Ok(ring)
+        })
     }
 
     /// The segments from one request to the next.
@@ -139,101 +152,103 @@ impl ReceiveRing {
         self.depth - self.posted.wrapping_sub(self.completed)
     }
 
-    /// Takes the good completions up to the end of the ring, for frames of one buffer, and returns how many.
+    /// Takes completions until the burst is full.
     #[inline(always)]
-    pub(super) fn take_simple<H: Hal>(&mut self, hal: &H, exchange: &mut Exchange<'_>) -> usize {
+    pub(super) fn take<H: Hal>(&mut self, hal: &H, exchange: &mut Exchange<'_>) {
+        exchange.start_receiving();
+        if self.arrange.is_none() {
+            self.take_row(hal, exchange);
+        }
+        if !exchange.burst().is_full() && self.completions.peek().is_some() {
+            self.take_rest(hal, exchange.reborrow());
+        }
+    }
+
+    /// Goes on by rows and single completions. It ends whatever the card writes, since each completion uses up a posted request, and
+    /// none is arranged twice.
+    #[inline(never)]
+    fn take_rest<H: Hal>(&mut self, hal: &H, mut exchange: Exchange<'_>) {
+        let mut arranged = false;
+        while !exchange.burst().is_full()
+            && let Some(stamp) = self.completions.peek()
+        {
+            let mut next = match self.arrange {
+                Some(arrange) if !arranged => arrange(self, hal, exchange.reborrow(), stamp),
+                _ => Ok(Next::Take),
+            };
+            arranged = matches!(next, Ok(Next::LookAgain));
+            if matches!(next, Ok(Next::Take)) {
+                let before = exchange.burst().len();
+                if self.take_row(hal, &mut exchange) == 0 {
+                    next = self.take_single(hal, exchange.reborrow(), stamp).map(|()| Next::Take);
+                }
+                if let Some(mend) = self.mend {
+                    let count = exchange.burst().len() - before;
+                    mend(self, exchange.reborrow(), count);
+                }
+            }
+            match next {
+                Ok(Next::Take | Next::LookAgain) => {}
+                Ok(Next::Stop) => break,
+                Err(error) => {
+                    self.failure = Some(error);
+                    return warning!("receive queue: {}", error);
+                }
+            }
+        }
+    }
+
+    /// Takes the next completions while they are those of the oldest requests, each for a good frame within one
+    /// buffer, and returns how many. One comparison checks the owner, kind, format and request.
+    #[inline(always)]
+    fn take_row<H: Hal>(&mut self, hal: &H, exchange: &mut Exchange<'_>) -> usize {
         let first = Stamp::with(|next| {
             next.set_wqe_counter(self.completed as u16)
                 .set_opcode(CompletionOpcode::RECEIVED)
                 .set_owner(self.completions.owner())
         });
-        let awaited = Awaited { first: first.0, checked: self.checked.0 };
-        // SAFETY: those are the completions of the oldest requests, which have one buffer each.
+        // The loans are counted as the requests are, so within a row this carries nowhere.
+        let (mut awaited, step) = (first.0.to_be(), Stamp::with(|one| one.set_wqe_counter(1)).0.to_be());
+        let (slots, checked) = (self.completions.run(), self.checked);
+        // SAFETY: a slot has a length only if it is the completion of the oldest request that is left.
         let (count, bytes) = unsafe {
-            exchange.accept_frames(
+            exchange.accept_row(
                 hal,
-                self.completions.run(),
-                self.function.longest_frame(),
+                slots,
                 #[inline(always)]
-                |row, start, longest| Arrivals { awaited, start, longest }.read(row, || hal.read_barrier()),
+                |slot| {
+                    if (slot.acquire().to_be() ^ awaited) & checked != 0 {
+                        return None;
+                    }
+                    awaited = awaited.wrapping_add(step);
+                    hal.read_barrier();
+                    Some(slot.byte_count())
+                },
+                ReceiveInfo::read_from,
             )
         };
         self.advance(count, bytes);
         count
     }
 
-    /// Goes on from where the first run of simple completions ended. It ends whatever the card writes, since
-    /// each completion uses up a posted request, or a stride of one.
-    #[inline(never)]
-    pub(super) fn take_rest<H: Hal>(&mut self, hal: &H, mut exchange: Exchange<'_>) {
-        let mut pass = Pass::default();
-        while !exchange.burst().is_full() {
-            if FAST_PATHS && self.is_simple && self.take_simple(hal, &mut exchange) != 0 {
-                continue;
-            }
-            let taken = self.take_next(hal, &mut exchange, &mut pass);
-            if !matches!(taken, Ok(true)) {
-                self.failure = taken.err();
-                self.failure.inspect(|error| warning!("receive queue: {}", error));
-                break;
-            }
-        }
-    }
-
-    /// Deals with the next completion, whatever the queue's options, and says whether to go on.
-    fn take_next(
-        &mut self,
-        hal: &impl Hal,
-        exchange: &mut Exchange<'_>,
-        pass: &mut Pass,
-    ) -> Result<bool, QueueError> {
-        let (posted, merges) = (self.posted.wrapping_sub(self.completed), self.options.merge_size != 0);
-        let may_be_out_of_order = merges || self.more_inputs.is_some();
-        if may_be_out_of_order
-            && !reorder::oldest_first(&self.completions, hal, self.completed, posted, self.depth)
-        {
-            return Ok(false);
-        }
-        let Some(stamp) = self.completions.peek() else { return Ok(false) };
-        let place = Some(self.completions.consumed());
-        if self.completions.compressed
-            && stamp.fields().format() == CompletionEntry::COMPRESSED
-            && pass.expanded != place
-        {
-            pass.expanded = place;
-            return compression::expand(&self.completions, hal, stamp, self.striding.is_some())
-                .map(|()| true);
-        }
-        if self.striding.is_some() {
-            return striding::take(self, hal, exchange.reborrow(), stamp);
-        }
-        let (merged, index) = (merges.then(|| self.completions.entry(hal).read()), exchange.burst().len());
-        self.take_scattered(hal, exchange, stamp)?;
-        if let (Some(entry), Some(mut frame)) = (&merged, exchange.frame_mut(index)) {
-            if merge::has_tcp_timestamps(entry) {
-                frame.info_mut().set_timestamp(*pass.now.get_or_insert_with(|| self.clock.read()));
-            }
-            if entry.lro_num_seg() > 1 {
-                let length = frame.as_frame().len();
-                // Headers that make no sense stay as they came, and fail their checksum.
-                merge::mend(frame.into_head(), length, entry);
-            }
-        }
-        Ok(true)
-    }
-
     /// Takes the completion that ends in `stamp`, for a frame of any number of buffers, or none.
-    fn take_scattered<H: Hal + ?Sized>(
+    fn take_single<H: Hal>(
         &mut self,
         hal: &H,
-        exchange: &mut Exchange<'_>,
+        mut exchange: Exchange<'_>,
         stamp: Stamp,
     ) -> Result<(), QueueError> {
         let entry = self.completions.entry(hal);
         let length = self.examine(hal, stamp, entry.byte_count(), exchange.burst().pool().buffer_size())?;
-        // SAFETY: the card has completed the oldest request, and these are its buffers.
+        // SAFETY: the card has completed the oldest request, and the tails are this queue's.
         unsafe {
-            exchange.accept_scattered(hal, self.buffers_per_frame, length, |info| info.read_from(entry))
+            exchange.accept_scattered(
+                hal,
+                self.tails.as_mut(),
+                self.completed,
+                length,
+                ReceiveInfo::of(entry),
+            )
         };
         self.counters.dropped = self.counters.dropped.wrapping_add((length == 0).into());
         self.advance(1, length);
@@ -281,35 +296,12 @@ impl ReceiveRing {
         self.counters.bytes = self.counters.bytes.wrapping_add(bytes as u64);
     }
 
+    /// Fills the ring while the pool has buffers.
     #[inline(always)]
-    pub(super) fn refill<H: Hal>(&mut self, hal: &H, exchange: &mut Exchange<'_>) {
+    pub(super) fn refill<H: Hal>(&mut self, hal: &H, mut exchange: Exchange<'_>) {
         let vacant = self.vacant() as usize;
-        if !FAST_PATHS || self.buffers_per_frame != 1 || self.refill_simple(hal, exchange, vacant) != vacant {
-            return self.refill_rest(hal, exchange.reborrow());
-        }
-        self.announce(hal);
-    }
-
-    /// Posts up to `most` requests of one buffer, as far as the end of the ring, and returns how many.
-    #[inline(always)]
-    fn refill_simple<H: Hal>(&mut self, hal: &H, exchange: &mut Exchange<'_>, most: usize) -> usize {
-        let lent = lend(hal, exchange, self.memory.run(self.posted), most);
-        self.posted = self.posted.wrapping_add(lent as u32);
-        lent
-    }
-
-    /// Fills the ring, whatever its kind, while the pool has buffers.
-    #[inline(never)]
-    pub(super) fn refill_rest<H: Hal>(&mut self, hal: &H, mut exchange: Exchange<'_>) {
-        while self.vacant() != 0 {
-            let lent = if FAST_PATHS && self.buffers_per_frame == 1 {
-                self.refill_simple(hal, &mut exchange, self.vacant() as usize)
-            } else {
-                self.fill_scatter_list(hal, &mut exchange)
-            };
-            if lent == 0 {
-                break;
-            }
+        if self.buffers_per_frame != 1 || self.post(hal, &mut exchange, vacant, 1) != vacant {
+            return self.refill_rest(hal, exchange);
         }
         self.announce(hal);
     }
@@ -320,29 +312,55 @@ impl ReceiveRing {
         self.memory.announce::<{ record::RECEIVE_POSTED }>(hal, self.posted);
     }
 
-    /// Lends buffers for the next request, which is posted once it has them all. A striding one needs none.
-    fn fill_scatter_list<H: Hal>(&mut self, hal: &H, exchange: &mut Exchange<'_>) -> usize {
+    /// The same, for any kind of ring and from any place in it.
+    #[inline(never)]
+    pub(super) fn refill_rest<H: Hal>(&mut self, hal: &H, mut exchange: Exchange<'_>) {
         if self.striding.is_some() {
-            self.posted = self.posted.wrapping_add(1);
-            return 1;
+            // Its requests need no buffers.
+            self.posted = self.completed.wrapping_add(self.depth);
         }
-        let segment = self.posted.wrapping_mul(self.stride() as u32) + self.partly_posted as u32;
-        let lent = lend(hal, exchange, self.memory.run(segment), self.buffers_per_frame - self.partly_posted);
-        self.partly_posted += lent;
-        if self.partly_posted == self.buffers_per_frame {
-            (self.posted, self.partly_posted) = (self.posted.wrapping_add(1), 0);
+        let stride = self.stride();
+        while let vacant @ 1.. = self.vacant() {
+            let (next, mut ready) = (self.posted, vacant as usize);
+            if let Some(tails) = &mut self.tails
+                && tails.lacks_any()
+            {
+                let second = next.wrapping_mul(stride as u32) + 1;
+                let describe =
+                    |index: usize, address| point(self.memory.slot(second + index as u32), address);
+                // SAFETY: the tails are this queue's.
+                unsafe { exchange.lend_tail(hal, tails, next, describe) };
+                ready = (0..vacant).take_while(|&ahead| tails.is_whole(next.wrapping_add(ahead))).count();
+            }
+            if self.post(hal, &mut exchange, ready, stride) == 0
+                // SAFETY: the tails are this queue's, and with nothing posted those are still the vacant requests.
+                && !self.tails.as_mut().is_some_and(|tails| unsafe { exchange.release_tails(tails, next, vacant) })
+            {
+                break;
+            }
         }
+        self.announce(hal);
+    }
+
+    /// Gives up to `most` requests their first buffers, as far as the end of the ring, and returns how many.
+    /// `stride` is a power of two.
+    #[inline(always)]
+    fn post<H: Hal>(&mut self, hal: &H, exchange: &mut Exchange<'_>, most: usize, stride: usize) -> usize {
+        let segments = self.memory.run(self.posted.wrapping_mul(stride as u32));
+        let lent = exchange.lend_empty(
+            hal,
+            most.min(segments.len() >> stride.trailing_zeros()),
+            // SAFETY: the index is that of a request that lies within the segments.
+            #[inline(always)]
+            |index, address| point(unsafe { segments.get_unchecked(index * stride) }, address),
+        );
+        self.posted = self.posted.wrapping_add(lent as u32);
         lent
     }
 }
 
-/// Puts a buffer's address into each of up to `most` segments.
+/// Only a segment's address ever changes.
 #[inline(always)]
-fn lend<H: Hal>(hal: &H, exchange: &mut Exchange<'_>, segments: &[Slot<DataSegment>], most: usize) -> usize {
-    /// Where `addr` is in a segment.
-    const ADDRESS: usize = 8;
-    let segments = segments.split_at(most.min(segments.len())).0;
-    exchange.lend_empty(hal, segments, |segment, address| {
-        segment.write_bytes::<ADDRESS, 8>(address.to_be_bytes())
-    })
+fn point(segment: &Slot<DataSegment>, address: u64) {
+    segment.write_bytes::<ADDRESS, 8>(address.to_be_bytes());
 }

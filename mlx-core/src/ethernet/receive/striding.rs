@@ -3,12 +3,13 @@
 //! The card packs frames into an area of the queue's own, each at the start of a stride. They are copied from
 //! there, because a buffer of the pool has one owner and a request would have hundreds.
 
-use mlx_regs::completion::CompletionOpcode;
+use mlx_regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_regs::work_request::DataSegment;
 
-use super::ring::ReceiveRing;
+use super::ring::{Next, ReceiveRing};
+use super::{ReceiveConfig, compression};
 use crate::device::Control;
-use crate::dma::{Exchange, ReceiveInfo, Ring};
+use crate::dma::{Exchange, Pool, ReceiveInfo, Ring, Slot};
 use crate::ethernet::work_queue::data_segment;
 use crate::hal::Hal;
 use crate::queue::Stamp;
@@ -37,7 +38,12 @@ pub(super) fn log_scale(control: &Control) -> u8 {
 }
 
 /// Makes a new ring a striding one. Its requests never change.
-pub(super) fn start(control: &Control, ring: &mut ReceiveRing) -> Result<(), Error> {
+pub(super) fn start(
+    control: &Control,
+    _: &Pool,
+    _: &ReceiveConfig<'_>,
+    ring: &mut ReceiveRing,
+) -> Result<(), Error> {
     let log_scale = log_scale(control);
     let bytes = REQUEST_BYTES << log_scale;
     let area = Ring::new(&control.platform, ring.depth as usize * bytes)?;
@@ -46,49 +52,150 @@ pub(super) fn start(control: &Control, ring: &mut ReceiveRing) -> Result<(), Err
         slot.write([[0; DataSegment::SIZE], data_segment(address, bytes, control.common.memory_key)]);
     }
     (ring.striding, ring.refill_batch) = (Some(Striding { area, log_scale, used: 0 }), 1);
+    ring.arrange = Some(take_all);
     Ok(())
 }
 
-/// Takes the completion that ends in `stamp`, or returns `false` if the pool has no room for its frame now.
-pub(super) fn take(
+/// Takes completions while the burst and the pool have room. It ends whatever the card writes, since each uses up
+/// a stride of a posted request.
+fn take_all(
     ring: &mut ReceiveRing,
     hal: &dyn Hal,
     mut exchange: Exchange<'_>,
+    _: Stamp,
+) -> Result<Next, QueueError> {
+    while !exchange.burst().is_full()
+        && let Some(mut stamp) = ring.completions.peek()
+    {
+        if stamp.fields().format() == CompletionEntry::COMPRESSED && ring.completions.compressed {
+            compression::expand(&ring.completions, hal, stamp, true)?;
+            let Some(expanded) = ring.completions.peek() else { break };
+            stamp = expanded;
+        }
+        if take_row(ring, hal, &mut exchange) == 0 && !take_single(ring, hal, &mut exchange, stamp)? {
+            break;
+        }
+    }
+    Ok(Next::Stop)
+}
+
+/// Takes the next completions while each is for a good frame of the oldest request, that one buffer holds, and
+/// returns how many.
+#[inline(never)]
+fn take_row(ring: &mut ReceiveRing, hal: &dyn Hal, exchange: &mut Exchange<'_>) -> usize {
+    let (Some(striding), Some(mut oldest)) = (&ring.striding, Oldest::of(ring)) else { return 0 };
+    let received =
+        Stamp::with(|it| it.set_opcode(CompletionOpcode::RECEIVED).set_owner(ring.completions.owner()));
+    let checked = Stamp::with(|it| it.set_opcode(CompletionOpcode(!0)).set_format(!0).set_owner(true));
+    // A bound keeps frames that no row takes from costing a look at all that follow.
+    let (slots, most) =
+        (ring.completions.run(), (exchange.burst().capacity() - exchange.burst().len()).min(32));
+    let slots = slots.split_at(slots.len().min(most)).0;
+    let ready = slots.iter().position(|slot| slot.acquire() & checked.0 != received.0).unwrap_or(slots.len());
+    hal.read_barrier();
+    let (count, bytes) = exchange.accept_copies(
+        &striding.area,
+        slots.get(..ready).unwrap_or_default(),
+        #[inline(always)]
+        |slot, longest| {
+            // A filler's bit makes its strides too many.
+            let counts =
+                Some(slot.byte_count()).filter(|&counts| (1..=longest).contains(&(counts as u16).into()))?;
+            let (offset, length, strides) = oldest.locate(slot, Stamp(slot.acquire()), counts).ok()?;
+            oldest.left -= strides;
+            Some((offset, length))
+        },
+        ReceiveInfo::read_from,
+    );
+    advance(ring, oldest.left, count, bytes);
+    count
+}
+
+/// Takes the completion that ends in `stamp`, or returns `false` if the pool has no room for its frame now.
+fn take_single(
+    ring: &mut ReceiveRing,
+    hal: &dyn Hal,
+    exchange: &mut Exchange<'_>,
     stamp: Stamp,
 ) -> Result<bool, QueueError> {
-    let Some(striding) = &mut ring.striding else { return Ok(false) };
     match (stamp.fields().opcode(), stamp.fields().format()) {
         (CompletionOpcode::RECEIVED, 0) => {}
         // Any frame fits a request, so no error is about one frame alone.
         (CompletionOpcode::RECEIVE_ERROR, _) => return Err(ring.completions.error(hal, stamp)),
         _ => return Err(QueueError::Corrupt { field: "kind", value: stamp.0 }),
     }
-    let (slot, stride) = (ring.completions.entry(hal), STRIDE << striding.log_scale);
-    let (entry, first) = (slot.read(), usize::from(stamp.fields().wqe_counter()));
-    let (request, strides) = (u32::from(entry.wqe_id()), usize::from(entry.strides()));
-    let length = if entry.filler() { 0 } else { usize::from(entry.strided_bytes()) };
-    if ring.posted == ring.completed || (request ^ ring.completed) & (ring.depth - 1) != 0 {
-        return Err(QueueError::Corrupt { field: "request number", value: request });
+    let slot = ring.completions.entry(hal);
+    let (Some(striding), Some(oldest)) = (&ring.striding, Oldest::of(ring)) else {
+        return Err(QueueError::Corrupt { field: "request number", value: slot.read().wqe_id().into() });
+    };
+    let mut entry = *{ CompletionEntry::ZERO }.set_byte_cnt(slot.byte_count());
+    if entry.filler() {
+        entry.set_filler(false).set_strided_bytes(0);
     }
-    if !(1..=STRIDES - striding.used).contains(&strides) || length > strides * stride {
-        return Err(QueueError::Corrupt { field: "length", value: entry.byte_cnt() });
-    }
-    if length != 0 && first + strides > STRIDES {
-        return Err(QueueError::Corrupt { field: "stride", value: first as u32 });
-    }
-
+    let (offset, mut length, strides) = oldest.locate(slot, stamp, entry.byte_cnt())?;
     let pool = exchange.burst().pool();
     if length > pool.capacity().saturating_mul(pool.buffer_size()) {
-        ring.counters.dropped = ring.counters.dropped.wrapping_add(1);
-    } else if length != 0 {
-        let offset = ((request & (ring.depth - 1)) as usize * STRIDES + first) * stride;
-        if exchange.accept_copy(&striding.area, offset, length, ReceiveInfo::of(slot)).is_err() {
-            return Ok(false);
-        }
-        ring.counters.bytes = ring.counters.bytes.wrapping_add(length as u64);
+        (ring.counters.dropped, length) = (ring.counters.dropped.wrapping_add(1), 0);
+    } else if length != 0
+        && exchange.accept_copy(&striding.area, offset, length, ReceiveInfo::of(slot)).is_err()
+    {
+        return Ok(false);
     }
-    striding.used = (striding.used + strides) % STRIDES;
-    ring.completed = ring.completed.wrapping_add((striding.used == 0).into());
-    ring.completions.advance(1);
+    advance(ring, oldest.left - strides, 1, length);
     Ok(true)
+}
+
+/// The oldest request that is posted.
+struct Oldest {
+    /// Its place in the ring, and the bits of a request's number that tell that.
+    place: u32,
+    mask: u32,
+    stride: usize,
+    /// The strides that have not completed.
+    left: usize,
+}
+
+impl Oldest {
+    #[inline(always)]
+    fn of(ring: &ReceiveRing) -> Option<Self> {
+        let (striding, mask) =
+            (ring.striding.as_ref().filter(|_| ring.posted != ring.completed)?, ring.depth - 1);
+        Some(Self {
+            place: ring.completed & mask,
+            mask,
+            stride: STRIDE << striding.log_scale,
+            left: STRIDES - striding.used,
+        })
+    }
+
+    /// Checks a completion whose `byte_cnt` is `counts`, and gives its frame's offset in the area, its length or 0 for
+    /// none, and its strides.
+    #[inline(always)]
+    fn locate(
+        &self,
+        slot: &Slot<CompletionEntry>,
+        stamp: Stamp,
+        counts: u32,
+    ) -> Result<(usize, usize, usize), QueueError> {
+        let (request, first) = (slot.word::<0>(), usize::from(stamp.fields().wqe_counter()));
+        let (strides, length) = ((counts >> 16) as usize, usize::from(counts as u16));
+        if request & self.mask != self.place {
+            return Err(QueueError::Corrupt { field: "request number", value: request & 0xffff });
+        }
+        if strides.wrapping_sub(1) >= self.left || length > strides * self.stride {
+            return Err(QueueError::Corrupt { field: "length", value: counts });
+        }
+        if length != 0 && first + strides > STRIDES {
+            return Err(QueueError::Corrupt { field: "stride", value: first as u32 });
+        }
+        Ok(((self.place as usize * STRIDES + first) * self.stride, length, strides))
+    }
+}
+
+/// Counts completions, after which that many strides of the oldest request are `left`.
+fn advance(ring: &mut ReceiveRing, left: usize, completions: usize, bytes: usize) {
+    ring.striding.iter_mut().for_each(|striding| striding.used = (STRIDES - left) % STRIDES);
+    ring.completed = ring.completed.wrapping_add((left == 0).into());
+    ring.completions.advance(completions);
+    ring.counters.bytes = ring.counters.bytes.wrapping_add(bytes as u64);
 }

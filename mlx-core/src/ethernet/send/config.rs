@@ -3,8 +3,8 @@
 use mlx_regs::work_request::BLOCK_SIZE;
 
 use super::plan::Planner;
-use super::planner;
-use super::{Batch, Sender};
+use super::ring::Writer;
+use super::{Batch, Sender, each, inlining, packing, planner};
 use crate::dma::{Lease, PAGE};
 use crate::ethernet::work_queue::{queue_memory, rounded};
 use crate::hal::Hal;
@@ -18,8 +18,11 @@ pub struct SendConfig<'a> {
     pub(super) depth: usize,
     pub(super) priority: u8,
     pub(super) planner: Option<Planner>,
+    pub(super) each_writer: Writer,
     pub(super) multi_packet: Option<bool>,
+    pub(super) legacy_packer: Option<Writer>,
     pub(super) longest_inlined: usize,
+    pub(super) inliner: Option<Writer>,
     pub(super) reporting: Reporting<'a>,
 }
 
@@ -30,8 +33,11 @@ impl<'a> SendConfig<'a> {
             depth: 1024,
             priority: 0,
             planner: None,
+            each_writer: each::write::<false>,
             multi_packet: None,
+            legacy_packer: None,
             longest_inlined: 0,
+            inliner: None,
             reporting: Reporting::Polled,
         }
     }
@@ -54,18 +60,20 @@ impl<'a> SendConfig<'a> {
     /// every queue offers. It slows no other frame. A program that never calls it does not link their code.
     pub const fn all_offloads(mut self) -> Self {
         self.planner = Some(planner::plan);
+        self.each_writer = each::write::<true>;
         self
     }
 
     /// Puts several frames into one request, which saves bus traffic and fits more frames into the ring. Asking
     /// for it is an error on a card that cannot, or that needs inline headers.
     ///
-    /// By default a queue does so where the card has the enhanced kind, as a ConnectX-5 does, unless the driver
-    /// is built at `opt-level` "z". The kind of the ConnectX-4 Lx packs only frames of one length, and must not be used
-    /// together with virtual functions, so it is never the default.
+    /// By default a queue does so where the card has the enhanced kind, as a ConnectX-5 does. The kind of the
+    /// ConnectX-4 Lx packs only frames of one length, and must not be used together with virtual functions, so it
+    /// is never the default.
     #[doc(alias = "MPW", alias = "eMPW")]
     pub const fn multi_packet(mut self, wanted: bool) -> Self {
         self.multi_packet = Some(wanted);
+        self.legacy_packer = if wanted { Some(packing::write_packed::<true>) } else { None };
         self
     }
 
@@ -73,6 +81,7 @@ impl<'a> SendConfig<'a> {
     /// costs the CPU the copy and the ring some room. It pays when the bus is the limit, and is off by default.
     pub const fn inline_up_to(mut self, bytes: usize) -> Self {
         self.longest_inlined = bytes;
+        self.inliner = if bytes == 0 { None } else { Some(inlining::write) };
         self
     }
 

@@ -62,10 +62,9 @@ impl<H: Hal> Device<H> {
                 Some(number) => number,
                 None => create_interface(control, priority).await?.number,
             };
-            sender.ring.number = create_queue(control, claim.into(), sender, interface).await?.number;
-            Direction::Send
-                .change_state(control, sender.ring.number, QueueState::RESET, QueueState::READY)
-                .await?;
+            let number = create_queue(control, claim.into(), sender, interface).await?.number;
+            sender.ring.set_number(number);
+            Direction::Send.change_state(control, number, QueueState::RESET, QueueState::READY).await?;
             if !control.info.general.tis_tir_td_order() {
                 loopback::renew_filters(control).await?;
             }

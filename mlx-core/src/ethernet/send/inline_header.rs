@@ -11,28 +11,13 @@ pub(super) const LONGEST: usize = 256;
 
 /// False if the shortest inline header surely holds all the frame's tags.
 #[inline(always)]
-pub(super) fn may_have_two_tags(&[.., a, b, _, _, c, d]: &[u8; SHORTEST]) -> bool {
-    may_be_tag([a, b]) && may_be_tag([c, d])
-}
-
-/// The first byte of a frame's EtherType.
-#[inline(always)]
-pub(super) fn type_mark(&[.., mark, _, _, _, _, _]: &[u8; SHORTEST]) -> u8 {
-    mark
-}
-
-/// False if no frame whose mark is among the bits of `marks` has a tag. Both types of tag have the top bit,
-/// which IPv4 and ARP lack.
-#[inline(always)]
-pub(super) fn may_mark_a_tag(marks: u8) -> bool {
-    marks & ((CUSTOMER_TAG & SERVICE_TAG) >> 8) as u8 != 0
-}
-
-/// False if the two bytes are surely no VLAN tag's type. It is one test.
-#[inline(always)]
-fn may_be_tag(bytes: [u8; 2]) -> bool {
-    const COMMON_BITS: u16 = u16::from_ne_bytes((!(CUSTOMER_TAG ^ SERVICE_TAG)).to_be_bytes());
-    u16::from_ne_bytes(bytes) & COMMON_BITS == u16::from_ne_bytes(CUSTOMER_TAG.to_be_bytes()) & COMMON_BITS
+pub(super) fn may_have_two_tags([.., first, _, _, _, a, b]: &[u8; SHORTEST]) -> bool {
+    const COMMON_BITS: u16 = (!(CUSTOMER_TAG ^ SERVICE_TAG)).to_be();
+    // Both types of tag have the top bit, which IPv4 and ARP lack.
+    first & 0x80 != 0 && {
+        core::hint::cold_path();
+        u16::from_ne_bytes([*a, *b]) & COMMON_BITS == CUSTOMER_TAG.to_be() & COMMON_BITS
+    }
 }
 
 /// No less than [`length`] gives for a frame that starts with `head`, found without parsing it.

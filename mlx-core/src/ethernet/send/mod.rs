@@ -4,8 +4,10 @@ mod checksums;
 mod config;
 mod create;
 mod cutting;
+mod each;
 mod flow;
 mod inline_header;
+mod inlining;
 mod ip_options;
 mod offloads;
 mod packing;
@@ -19,14 +21,14 @@ pub(crate) mod vxlan;
 
 use core::fmt;
 
-use mlx_regs::completion::CompletionOpcode;
+use mlx_regs::completion::{CompletionEntry, CompletionOpcode};
 
 pub use self::config::SendConfig;
 pub use self::flow::flow_queue;
 use self::plan::{Plan, Rules};
 use self::ring::{SendRing, Written};
 use crate::device::Control;
-use crate::dma::{Burst, Exchange, Frame, Lease, Loans, Offloads, Platform, Pool, PrivateSlice, Shared};
+use crate::dma::{Burst, Exchange, Frame, Lease, Loans, Offloads, Platform, Pool, PrivateRing, Shared, Slot};
 use crate::hal::Hal;
 use crate::queue::{Completions, Function, Stamp};
 use crate::{Error, QueueError, QueueId};
@@ -79,23 +81,18 @@ impl<H: Hal> SendQueue<H> {
     /// frames to 60 bytes.
     ///
     /// It first takes back the buffers of earlier frames, as [`reclaim`](Self::reclaim) does.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, burst: &mut Burst) -> Result<usize, QueueError> {
         let (hal, Sender { ring, completions, batches, loans, function, counters, failure, .. }) =
             (&*self.hal, &mut *self.state);
         let mut exchange = loans.with(burst)?;
         reclaim(hal, function, failure, ring, completions, batches, &mut exchange)?;
 
-        let (burst, loan_room) = (exchange.burst(), exchange.room());
-        let mut written = ring.write_simple(burst, 0, loan_room, function.longest_frame());
-        if written.frames < burst.len() {
-            written = write_rest(ring, function, burst, written, loan_room)?;
-        }
-        let Written { frames: sent, bytes } = written;
+        let Written { frames: sent, bytes } = ring.write(function, exchange.burst(), exchange.room())?;
         if sent != 0 {
             exchange.lend_frames(hal, sent);
             let last_request = ring.signal_last();
-            batches.push(Batch { last_request, end: ring.written as u16, loans_end: exchange.lent() });
+            batches.push(Batch { last_request, end: ring.written, loans_end: exchange.lent() });
             counters.frames = counters.frames.wrapping_add(sent as u64);
             counters.bytes = counters.bytes.wrapping_add(bytes as u64);
             // SAFETY: the HAL and the page are this queue's, and the frames have just gone on loan. It comes
@@ -205,7 +202,7 @@ impl Sender {
             ring: SendRing::new(control, blocks, rules, config, loans.address())?,
             completions,
             batches: Batches {
-                ring: PrivateSlice::filled(&control.platform, blocks, Batch::default())?,
+                ring: PrivateRing::new(&control.platform, blocks as u16)?,
                 pushed: 0,
                 popped: 0,
             },
@@ -223,68 +220,42 @@ impl Sender {
 struct Batch {
     last_request: u16,
     /// The ring's count of blocks, and the count of loans, after it.
-    end: u16,
+    end: u32,
     loans_end: u32,
 }
 
 /// The batches in flight. There is room for one in each block of the ring.
 struct Batches {
-    ring: PrivateSlice<Batch>,
-    pushed: usize,
-    popped: usize,
+    ring: PrivateRing<Batch>,
+    pushed: u32,
+    popped: u32,
 }
 
 impl Batches {
     #[inline(always)]
     fn push(&mut self, batch: Batch) {
-        let index = self.pushed & (self.ring.len() - 1);
-        if let Some(place) = self.ring.get_mut(index) {
-            *place = batch;
-        }
+        *self.ring.at(self.pushed) = batch;
         self.pushed = self.pushed.wrapping_add(1);
     }
 
-    /// Removes the oldest batch, if `request` is its last.
+    /// Removes the oldest batches, while each of `slots` has that `owner` and says that the last request of one has
+    /// been sent. Returns how many.
     #[inline(always)]
-    fn pop_if_ends_with(&mut self, request: u16) -> Option<Batch> {
-        let oldest = *self.ring.get(self.popped & (self.ring.len() - 1))?;
-        (self.popped != self.pushed && oldest.last_request == request).then(|| {
-            self.popped = self.popped.wrapping_add(1);
-            oldest
-        })
+    fn pop_sent(&mut self, slots: &[Slot<CompletionEntry>], owner: bool) -> usize {
+        let sent = Stamp::with(|it| it.set_opcode(CompletionOpcode::SENT).set_owner(owner));
+        let checked = Stamp::with(|it| it.set_opcode(CompletionOpcode(!0)).set_format(!0).set_owner(true));
+        let (first, mut next, mut slots) = (self.popped, self.popped, slots.iter());
+        while next != self.pushed
+            && let Some(slot) = slots.next()
+            && let stamp = slot.acquire()
+            && stamp & checked.0 == sent.0
+            && (stamp >> 16) as u16 == self.ring.at(next).last_request
+        {
+            next = next.wrapping_add(1);
+        }
+        self.popped = next;
+        next.wrapping_sub(first) as usize
     }
-}
-
-/// Goes on from where the first run of simple frames ended. It fails only if no frame at all is written.
-#[inline(never)]
-fn write_rest(
-    ring: &mut SendRing,
-    function: &Function,
-    burst: &Burst,
-    mut written: Written,
-    loan_room: usize,
-) -> Result<Written, QueueError> {
-    let (mut plan, mut loan_room) = (None, loan_room - written.frames);
-    // A run may also have ended with the ring or its request, so one is tried again until it is empty.
-    let mut may_run = written.frames != 0;
-    while let Some(frame) = burst.get(written.frames) {
-        let (run, buffers) = if may_run {
-            let run = ring.write_simple(burst, written.frames, loan_room, function.longest_frame());
-            (run, run.frames)
-        } else {
-            let plan = plan.get_or_insert_with(Plan::new);
-            match ring.rules.plan(function, frame, plan) {
-                Ok(()) => {}
-                Err(error) if written.frames == 0 => return Err(error),
-                Err(_) => break,
-            }
-            let Some(buffers) = ring.write_planned(frame, plan, loan_room) else { break };
-            (Written { frames: 1, bytes: frame.len() }, buffers)
-        };
-        written = Written { frames: written.frames + run.frames, bytes: written.bytes + run.bytes };
-        (loan_room, may_run) = (loan_room - buffers, run.frames != 0);
-    }
-    Ok(written)
 }
 
 /// It ends, whatever the card writes, since each completion must match a batch.
@@ -302,31 +273,22 @@ fn reclaim<H: Hal>(
     if let Some(error) = failure {
         return Err(*error);
     }
-    let Some(mut stamp) = completions.peek() else { return Ok(()) };
-    let mut latest = None;
-    let unexpected = loop {
-        let fields = stamp.fields();
-        let sent = fields.opcode() == CompletionOpcode::SENT && fields.format() == 0;
-        let Some(batch) = sent.then(|| batches.pop_if_ends_with(fields.wqe_counter())).flatten() else {
-            break Some(stamp);
-        };
-        completions.advance(1);
-        latest = Some(batch);
-        let Some(next) = (batches.popped != batches.pushed).then(|| completions.peek()).flatten() else {
-            break None;
-        };
-        stamp = next;
-    };
-    if let Some(batch) = latest {
+    while let Some(stamp) = completions.peek() {
+        let count = batches.pop_sent(completions.run(), completions.owner());
+        if count == 0 {
+            return Err(*failure.insert(diagnose(hal, completions, stamp)));
+        }
+        completions.advance(count);
         completions.publish(hal);
-        ring.finished = ring.finished.wrapping_add(batch.end.wrapping_sub(ring.finished as u16).into());
+        let batch = *batches.ring.at(batches.popped.wrapping_sub(1));
+        ring.finished = batch.end;
         // SAFETY: the card has completed this batch, and works in order.
         unsafe { exchange.free_until(batch.loans_end) };
+        if batches.popped == batches.pushed {
+            break;
+        }
     }
-    match unexpected {
-        None => Ok(()),
-        Some(stamp) => Err(*failure.insert(diagnose(hal, completions, stamp))),
-    }
+    Ok(())
 }
 
 #[cold]

@@ -22,11 +22,11 @@ impl Checksums {
 }
 
 impl Offloads {
-    const SEGMENT_SIZE: u64 = 0xffff;
+    const MSS_SHIFT: u32 = 16;
+    const TAG_SHIFT: u32 = 32;
+    const SEGMENTED: u64 = 1 << 49;
+    const TAGGED: u64 = 1 << 50;
     const CHECKSUMS_SHIFT: u32 = 56;
-    const SEGMENTED: u64 = 1 << 32;
-    const TAGGED: u64 = 1 << 33;
-    const TAG_SHIFT: u32 = 16;
 
     /// Nothing.
     #[inline]
@@ -49,7 +49,7 @@ impl Offloads {
     #[doc(alias = "LSO", alias = "TSO")]
     #[inline]
     pub const fn segment(self, mss: u16) -> Self {
-        self.with(Self::SEGMENT_SIZE, Self::SEGMENTED | mss as u64)
+        self.with(0xffff << Self::MSS_SHIFT, Self::SEGMENTED | (mss as u64) << Self::MSS_SHIFT)
     }
 
     /// Inserts an 802.1Q tag after the addresses. `tag` holds its priority, drop-eligible bit and ID.
@@ -60,12 +60,7 @@ impl Offloads {
 
     #[inline(always)]
     const fn with(self, cleared: u64, set: u64) -> Self {
-        Self((self.bits() & !cleared | set).to_be())
-    }
-
-    #[inline(always)]
-    const fn bits(self) -> u64 {
-        u64::from_be(self.0)
+        Self(self.0 & !cleared | set)
     }
 
     /// Whether it asks for nothing beyond `allowed`, which is only checksums.
@@ -74,15 +69,14 @@ impl Offloads {
         self.0 & !allowed.0 == 0
     }
 
-    /// Bytes 4 to 11 of the Ethernet segment, if only checksums are asked for.
     #[inline(always)]
-    pub(crate) fn segment_middle(self) -> [u8; 8] {
-        self.0.to_ne_bytes()
+    pub(crate) fn checksum_flags(self) -> u8 {
+        (self.0 >> Self::CHECKSUMS_SHIFT) as u8
     }
 
     #[inline(always)]
-    pub(crate) fn checksum_flags(self) -> u8 {
-        (self.bits() >> Self::CHECKSUMS_SHIFT) as u8
+    pub(crate) fn asks_for_checksums(self) -> bool {
+        self.0 >> Self::CHECKSUMS_SHIFT != 0
     }
 
     pub(crate) fn is_for_tunnel(self) -> bool {
@@ -90,11 +84,12 @@ impl Offloads {
     }
 
     pub(crate) fn mss(self) -> Option<u16> {
-        (self.bits() & Self::SEGMENTED != 0).then_some(self.bits() as u16)
+        (self.0 & Self::SEGMENTED != 0).then_some((self.0 >> Self::MSS_SHIFT) as u16)
     }
 
+    #[inline(always)]
     pub(crate) fn tag(self) -> Option<u16> {
-        (self.bits() & Self::TAGGED != 0).then_some((self.bits() >> Self::TAG_SHIFT) as u16)
+        if self.0 & Self::TAGGED != 0 { Some((self.0 >> Self::TAG_SHIFT) as u16) } else { None }
     }
 
     fn asked_checksums(self) -> Checksums {

@@ -1,21 +1,24 @@
-//! The fast paths that save bus traffic: several frames in one request, and small frames inside it.
+//! Writing a row of frames that are alike: a request for each, or several in one, which saves bus traffic.
 
 use mlx_regs::work_queue::InlineMode;
-use mlx_regs::work_request::{DataSegment, EthernetSegment, SEGMENT_SIZE, SendOpcode};
+use mlx_regs::work_request::{SEGMENT_SIZE, SendOpcode};
 
+use super::inline_header::SHORTEST;
 use super::plan::Rules;
-use super::ring::{INLINE_START, SEGMENTS_PER_BLOCK, Segment, SendRing, Writer, Written};
-use super::{SendConfig, inline_header};
-use crate::dma::{Burst, Frame, Offloads};
-use crate::ethernet::HEADER;
+use super::ring::{
+    CONTROL, ETHERNET, FOURTH, INLINE_START, SEGMENTS_PER_BLOCK, Segment, SendRing, THIRD, Writer, Written,
+    first_words, with_offloads,
+};
+use super::{SendConfig, each, inline_header};
+use crate::dma::{Burst, Frames, Lanes, Offloads};
+use crate::ethernet::work_queue::{ADDRESS, data_segment};
 use crate::{Error, Info};
 
 /// The control and the Ethernet segment.
-const FIXED: usize = 2;
-/// The frames in a request of each kind, and the segments in either, as DPDK bounds them.
-const MOST_ENHANCED: usize = 32;
+pub(super) const FIXED: usize = 2;
+/// The frames in a request of each kind, as DPDK bounds them.
+pub(super) const MOST_ENHANCED: usize = 32;
 const MOST_LEGACY: usize = 6;
-const MOST_SEGMENTS: usize = 60;
 
 /// The kinds of multi-packet request. Neither has an inline header.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,7 +34,7 @@ impl MultiPacket {
         let is_possible = info.inline_mode == InlineMode::NONE;
         let enhanced = (is_possible && info.ethernet.enhanced_multi_pkt_send_wqe()).then_some(Self::Enhanced);
         if wanted != Some(true) {
-            return Ok(enhanced.filter(|_| wanted.is_none() && crate::FAST_PATHS));
+            return Ok(enhanced.filter(|_| wanted.is_none()));
         }
         Error::require(is_possible, "multi-packet send, as it needs inline headers (wqe_inline_mode)")?;
         let has_legacy = info.ethernet.multi_pkt_send_wqe() != 0 && info.is_physical();
@@ -43,165 +46,177 @@ impl MultiPacket {
 /// How a queue packs frames into requests.
 pub(super) struct Packing {
     pub(super) multi_packet: Option<MultiPacket>,
+    /// For a row of frames, and for a burst of one.
+    pub(super) writer: Writer,
+    pub(super) lone_writer: Writer,
+    /// For frames that differ.
+    pub(super) each_writer: Writer,
     /// For frames that stay in their buffers.
-    by_pointer: Writer,
+    pub(super) by_pointer: Writer,
     /// The most frames in a multi-packet request.
     most_packed: usize,
-    longest_inlined: usize,
+    pub(super) longest_inlined: usize,
 }
 
 impl Packing {
-    /// Also returns the queue's fast path.
-    pub(super) fn new(info: &Info, rules: &Rules, config: &SendConfig<'_>) -> Result<(Self, Writer), Error> {
+    pub(super) fn new(info: &Info, rules: &Rules, config: &SendConfig<'_>) -> Result<Self, Error> {
         let (multi_packet, longest_inlined) =
             (MultiPacket::choose(info, config.multi_packet)?, config.longest_inlined);
-        let by_pointer = match multi_packet {
-            Some(MultiPacket::Enhanced) => write_packed::<false>,
-            Some(MultiPacket::Legacy) => write_packed::<true>,
-            None => SendRing::plain_writer(rules.mode),
+        let by_pointer: Writer = match (multi_packet, rules.mode) {
+            (Some(MultiPacket::Enhanced), _) => write_packed::<false>,
+            (Some(MultiPacket::Legacy), _) => config.legacy_packer.unwrap_or(write_none),
+            (None, InlineMode::L2) => write_row::<SHORTEST>,
+            (None, InlineMode::NONE) => write_row::<0>,
+            (None, _) => write_none,
         };
-        let writer = if longest_inlined == 0 { by_pointer } else { write_inlined };
         let most = inline_header::LONGEST.min((rules.most_segments - FIXED - 1) * SEGMENT_SIZE);
         Error::check_range("the longest frame to inline", longest_inlined, 0, most)?;
         let most_packed = if multi_packet == Some(MultiPacket::Legacy) { MOST_LEGACY } else { MOST_ENHANCED };
         let most_packed = most_packed.min(rules.most_segments - FIXED);
-        Ok((Self { multi_packet, by_pointer, most_packed, longest_inlined }, writer))
+        let lone: Writer = match rules.mode {
+            InlineMode::L2 => write_lone::<SHORTEST>,
+            InlineMode::NONE => write_lone::<0>,
+            _ => write_none,
+        };
+        let each_writer =
+            if rules.most_segments < each::MOST_SEGMENTS { write_none } else { config.each_writer };
+        let (writer, lone_writer) = (config.inliner.unwrap_or(by_pointer), config.inliner.unwrap_or(lone));
+        Ok(Self { multi_packet, writer, lone_writer, each_writer, by_pointer, most_packed, longest_inlined })
     }
 }
 
-/// The [`Writer`] of one multi-packet request, whose frames have the same offloads.
-fn write_packed<const LEGACY: bool>(
+/// Up to `most` frames from `first` on, and what the first asks for.
+#[inline(always)]
+fn row(burst: &Burst, first: usize, most: usize) -> Option<(Frames<'_>, Offloads)> {
+    let offloads = burst.get(first)?.offloads();
+    Some((burst.frames_from(first).front(most), offloads))
+}
+
+fn write_none(_: &mut SendRing, _: &Burst, _: usize, _: usize, _: usize) -> Written {
+    Written::default()
+}
+
+/// The [`Writer`] that gives each frame a block, with `INLINE` bytes of it inside.
+fn write_row<const INLINE: usize>(
     ring: &mut SendRing,
     burst: &Burst,
     first: usize,
     most: usize,
     longest: usize,
 ) -> Written {
-    let Some(leader) = burst.get(first).filter(|frame| frame.offloads().is_within(ring.rules.plain_offloads))
-    else {
+    write_blocks::<INLINE, false>(ring, burst, first, most, longest)
+}
+
+/// The same for a burst of one frame, which needs no loop.
+fn write_lone<const INLINE: usize>(
+    ring: &mut SendRing,
+    burst: &Burst,
+    _: usize,
+    most: usize,
+    longest: usize,
+) -> Written {
+    if most == 0 || ring.room() == 0 {
         return Written::default();
-    };
-    let (offloads, length) = (leader.offloads(), leader.len());
-    // A request ends with the ring, so that its segments are in a row.
-    let Some(([_, ethernet], slots)) = ring.memory.run::<Segment>(ring.segment_index(0)).split_first_chunk()
-    else {
-        return Written::default();
-    };
-    let room = (ring.room() * SEGMENTS_PER_BLOCK).saturating_sub(FIXED);
-    let mut run = burst.plain_run(
-        first,
-        slots.len().min(room).min(ring.packing.most_packed).min(most),
-        longest,
-        |frame| frame.offloads() == offloads && ring.rules.is_plain(frame),
-    );
-    if LEGACY {
-        run = run.front(run.frames().take_while(|frame| frame.length == length).count());
     }
-    let (frames, mut bytes, mut segment, pointer_to) =
-        (run.len(), 0, with_offloads(offloads), ring.pointer_to());
-    run.pair(
+    write_blocks::<INLINE, true>(ring, burst, 0, 1, longest)
+}
+
+#[inline(always)]
+fn write_blocks<const INLINE: usize, const LONE: bool>(
+    ring: &mut SendRing,
+    burst: &Burst,
+    first: usize,
+    most: usize,
+    longest: usize,
+) -> Written {
+    let blocks = if LONE { core::slice::from_ref(ring.memory.slot(ring.written)) } else { ring.free_row() };
+    let Some((frames, offloads)) = row(burst, first, most.min(blocks.len())) else {
+        return Written::default();
+    };
+    let leader = ring.next_control(SendOpcode::SEND, 0, if INLINE == 0 { 3 } else { 4 });
+    let one = first_words(1, 0, SendOpcode::NOP, 0, 0);
+    let lanes = |words: u64| Lanes::new(zerocopy::transmute!([words, 0]));
+    let (mut control, step) = (lanes(leader), lanes(one));
+    let ethernet =
+        Lanes::new(zerocopy::transmute!(*with_offloads(offloads).set_inline_hdr_sz(INLINE as u16)));
+    // As a vector, the key leaves the loop one more register.
+    let (key, after_header) = (Lanes::new(data_segment(0, 0, ring.key)), ring.pool + INLINE as u64);
+    let (frames, bytes) = frames.pair_alike(
+        blocks,
+        offloads,
+        0..=longest as u16,
+        #[inline(always)]
+        |frame, block| {
+            if INLINE != 0 && inline_header::may_have_two_tags(frame.start) {
+                return false;
+            }
+            block.write_lanes::<CONTROL>(control);
+            block.write_lanes::<ETHERNET>(ethernet);
+            let (address, length) = (after_header + u64::from(frame.offset), frame.length - INLINE);
+            if INLINE == 0 {
+                block.write_lanes::<THIRD>(key);
+                block.write_bytes::<THIRD, 4>((length as u32).to_be_bytes());
+                block.write_bytes::<{ THIRD + ADDRESS }, 8>(address.to_be_bytes());
+            } else {
+                let [a, b, header @ ..] = frame.start;
+                block.write_bytes::<INLINE_START, 2>([*a, *b]);
+                block.write_lanes::<THIRD>(Lanes::load(header));
+                block.write_lanes::<FOURTH>(key);
+                block.write_bytes::<FOURTH, 4>((length as u32).to_be_bytes());
+                block.write_bytes::<{ FOURTH + ADDRESS }, 8>(address.to_be_bytes());
+            }
+            // Were the step known, the unrolled loop would keep a vector for each multiple of it.
+            control = control.add(if LONE { step } else { step.reread() });
+            true
+        },
+    );
+    if let Some(after_leader) = frames.checked_sub(1) {
+        (ring.written, ring.last_control) =
+            (ring.written.wrapping_add(frames as u32), leader + after_leader as u64 * one);
+    }
+    Written { frames, bytes }
+}
+
+/// The [`Writer`] of one multi-packet request.
+pub(super) fn write_packed<const LEGACY: bool>(
+    ring: &mut SendRing,
+    burst: &Burst,
+    first: usize,
+    most: usize,
+    longest: usize,
+) -> Written {
+    // A request ends with the ring, so that its segments are in a row.
+    let (segments, room) =
+        (ring.memory.run::<Segment>(ring.segment_index(0)), ring.room() * SEGMENTS_PER_BLOCK);
+    let Some(([_, ethernet], slots)) = segments.split_at(segments.len().min(room)).0.split_first_chunk()
+    else {
+        return Written::default();
+    };
+    let Some((frames, offloads)) = row(burst, first, most.min(ring.packing.most_packed)) else {
+        return Written::default();
+    };
+    let common_length = burst.get(first).filter(|_| LEGACY).map(|leader| leader.head().len() as u16);
+    let (mut segment, pointer_to) = (with_offloads(offloads), ring.pointer_to());
+    let (frames, bytes) = frames.pair_alike(
         slots,
+        offloads,
+        common_length.map_or(0..=longest as u16, |length| length..=length.min(longest as u16)),
         #[inline(always)]
         |frame, slot| {
             slot.write(pointer_to(frame.offset, frame.length));
-            bytes += frame.length;
+            true
         },
     );
-    let (opcode, modifier) = match frames {
-        0 => return Written::default(),
-        1 => (SendOpcode::SEND, 0),
-        _ if LEGACY => {
-            segment.set_mss(length as u16);
+    let (opcode, modifier) = match (frames, common_length) {
+        (0, _) => return Written::default(),
+        (1, _) => (SendOpcode::SEND, 0),
+        (_, Some(length)) => {
+            segment.set_mss(length);
             (SendOpcode::LSO, SendOpcode::LEGACY_MULTI_PACKET)
         }
-        _ => (SendOpcode::ENHANCED_MPSW, 0),
+        (_, None) => (SendOpcode::ENHANCED_MPSW, 0),
     };
     ethernet.write(zerocopy::transmute!(segment));
     ring.finish_request(opcode, modifier, FIXED + frames);
     Written { frames, bytes }
-}
-
-/// The [`Writer`] that copies small frames into the ring.
-fn write_inlined(ring: &mut SendRing, burst: &Burst, first: usize, most: usize, longest: usize) -> Written {
-    let mut written = Written::default();
-    loop {
-        let (next, left) = (first + written.frames, most - written.frames);
-        let mut frames = burst.frames_from(next).take(left);
-        let is_large = |frame: &Frame<'_>| frame.len() > ring.packing.longest_inlined;
-        let run = if ring.packing.multi_packet == Some(MultiPacket::Enhanced) {
-            write_mixed(ring, frames, longest)
-        } else if let large @ 1.. = frames.clone().take_while(is_large).count() {
-            (ring.packing.by_pointer)(ring, burst, next, large, longest)
-        } else {
-            frames.next().and_then(|frame| write_whole(ring, frame, longest)).unwrap_or_default()
-        };
-        if run.frames == 0 {
-            return written;
-        }
-        written = Written { frames: written.frames + run.frames, bytes: written.bytes + run.bytes };
-    }
-}
-
-/// Writes a request whose inline header is the whole frame, which suits every inline mode.
-fn write_whole(ring: &mut SendRing, frame: Frame<'_>, longest: usize) -> Option<Written> {
-    let (bytes, offloads) = (frame.head(), frame.offloads());
-    let segments = (INLINE_START + bytes.len()).div_ceil(SEGMENT_SIZE);
-    let fits = (inline_header::SHORTEST..=longest).contains(&bytes.len())
-        && segments <= ring.room() * SEGMENTS_PER_BLOCK;
-    (fits && ring.rules.is_plain(frame)).then(|| {
-        ring.memory
-            .slot(ring.segment_index(1))
-            .write(*with_offloads(offloads).set_inline_hdr_sz(bytes.len() as u16));
-        ring.memory.write_round(byte_offset(ring, 0) + INLINE_START, bytes);
-        ring.finish_request(SendOpcode::SEND, 0, segments);
-        Written { frames: 1, bytes: bytes.len() }
-    })
-}
-
-/// Writes one enhanced request, that holds small frames and points to large ones.
-fn write_mixed<'a>(ring: &mut SendRing, frames: impl Iterator<Item = Frame<'a>>, longest: usize) -> Written {
-    let mut frames = frames.take(MOST_ENHANCED).peekable();
-    let offloads =
-        frames.peek().map(Frame::offloads).filter(|offloads| offloads.is_within(ring.rules.plain_offloads));
-    let Some(offloads) = offloads else { return Written::default() };
-    let room = (ring.room() * SEGMENTS_PER_BLOCK).min(ring.rules.most_segments).min(MOST_SEGMENTS);
-    let (mut written, mut segments, pointer_to) = (Written::default(), FIXED, ring.pointer_to());
-    for frame in frames {
-        let (bytes, is_small) = (frame.head(), frame.len() <= ring.packing.longest_inlined);
-        let count = (DataSegment::INLINE | bytes.len() as u32).to_be_bytes();
-        let needed = if is_small { (count.len() + bytes.len()).div_ceil(SEGMENT_SIZE) } else { 1 };
-        if segments + needed > room
-            || frame.offloads() != offloads
-            || !ring.rules.is_plain(frame)
-            || !(HEADER..=longest).contains(&bytes.len())
-        {
-            break;
-        }
-        let slot = ring.memory.slot::<Segment>(ring.segment_index(segments));
-        if is_small {
-            slot.write_bytes::<0, 4>(count);
-            ring.memory.write_round(byte_offset(ring, segments) + count.len(), bytes);
-        } else {
-            slot.write(pointer_to(frame.first_piece().offset(), bytes.len()));
-        }
-        segments += needed;
-        written = Written { frames: written.frames + 1, bytes: written.bytes + bytes.len() };
-    }
-    if written.frames != 0 {
-        ring.memory.slot(ring.segment_index(1)).write(with_offloads(offloads));
-        ring.finish_request(SendOpcode::ENHANCED_MPSW, 0, segments);
-    }
-    written
-}
-
-/// Where the segment at `index` of the next request starts.
-fn byte_offset(ring: &SendRing, index: usize) -> usize {
-    // Rings have far fewer segments than the bits that are kept can count.
-    (ring.segment_index(index) & 0xff_ffff) as usize * SEGMENT_SIZE
-}
-
-/// The Ethernet segment for plain checksums.
-#[inline(always)]
-fn with_offloads(offloads: Offloads) -> EthernetSegment {
-    *{ EthernetSegment::ZERO }.set_cs_flags(offloads.checksum_flags())
 }

@@ -6,10 +6,10 @@ use mlx_regs::work_request::{EthernetSegment, MAX_SEGMENTS, SEGMENT_SIZE, SendOp
 use super::checksums::Outgoing;
 use super::cutting::Cut;
 use super::inline_header;
-use super::ring::{SEGMENTS_PER_BLOCK, Segment};
-use crate::dma::{Checksums, Frame, Offloads};
+use super::ring::SEGMENTS_PER_BLOCK;
+use crate::dma::{Checksums, Frame, Limit, Offloads};
 use crate::ethernet::HEADER;
-use crate::ethernet::headers::is_ordinary;
+use crate::ethernet::headers::Start;
 use crate::queue::Function;
 use crate::{Error, Info, OffloadError, QueueError};
 
@@ -22,6 +22,9 @@ pub(super) struct Rules {
     pub(super) mode: InlineMode,
     /// What a frame may ask for without anything looking at its headers.
     pub(super) plain_offloads: Offloads,
+    /// The frames that may need no [`Plan`]. They ask for those, and for a tag on a queue with all offloads.
+    pub(super) direct: Limit,
+    /// The field for the tag is the one for the inline header, so a card inserts only without that.
     pub(super) inserts_tags: bool,
     pub(super) knows_gre: bool,
     /// The base 2 logarithm of the longest frame that it cuts into segments, or zero if it cuts none.
@@ -59,10 +62,16 @@ impl Rules {
             "an inline mode that this driver knows (min_wqe_inline_mode)",
         )?;
         let checksums = if info.ethernet.csum_cap() { Checksums::All } else { Checksums::None };
+        let plain_offloads = Offloads::new().checksums(checksums);
         Ok(Self {
             mode: info.inline_mode,
-            plain_offloads: Offloads::new().checksums(checksums),
-            inserts_tags: info.ethernet.wqe_vlan_insert(),
+            plain_offloads,
+            direct: Limit::to(if planner.is_some() {
+                plain_offloads.insert_vlan(!0)
+            } else {
+                plain_offloads
+            }),
+            inserts_tags: info.ethernet.wqe_vlan_insert() && info.inline_mode == InlineMode::NONE,
             knows_gre: info.ethernet.tunnel_stateless_gre(),
             log_longest_cut: info.ethernet.max_lso_cap(),
             most_segments,
@@ -71,14 +80,16 @@ impl Rules {
         })
     }
 
-    /// Whether the card can do all that `frame` asks for without a [`Plan`].
-    #[inline(always)]
+    /// Whether `frame` goes as it is, with any checksums that it asks for left to the card.
+    #[inline]
     pub(super) fn is_plain(&self, frame: Frame<'_>) -> bool {
         let offloads = frame.offloads();
-        offloads == Offloads::new() || offloads.is_within(self.plain_offloads) && is_ordinary(frame.head())
+        offloads == Offloads::new()
+            || offloads.is_within(self.plain_offloads)
+                && Start::of(frame.head()).is_some_and(|start| start.is_ordinary(2))
     }
 
-    /// Overwrites `plan` with that for `frame`.
+    /// Makes a new `plan` that for `frame`.
     #[inline(never)]
     pub(super) fn plan(
         &self,
@@ -87,12 +98,10 @@ impl Rules {
         plan: &mut Plan,
     ) -> Result<(), QueueError> {
         let offloads = frame.offloads();
-        (plan.opcode, plan.ethernet, plan.frames, plan.cut) =
-            (SendOpcode::SEND, EthernetSegment::ZERO, 1, None);
         plan.ethernet.set_cs_flags(offloads.checksum_flags());
         if offloads.is_within(self.plain_offloads) {
             check_length(frame, function.longest_frame())?;
-            let is_plain = self.is_plain(frame);
+            let is_plain = !Offloads::are_in_use() || self.is_plain(frame);
             let room =
                 if is_plain { inline_header::most(self.mode, frame.head()) } else { inline_header::LONGEST };
             let start = frame.copy_to(plan.header.split_at_mut(room).0);
@@ -141,7 +150,7 @@ impl Plan {
             inlined: 0,
             buffers: 0,
             blocks: 0,
-            frames: 0,
+            frames: 1,
             cut: None,
         }
     }
@@ -173,15 +182,6 @@ impl Plan {
         let [a, b, ..] = self.header;
         *self.ethernet.set_inline_hdr_sz(length as u16).inline_hdr_start_mut() = [a, b];
         (self.header_length, self.inlined) = (length, length.saturating_sub(inserted));
-    }
-
-    /// The Ethernet segment, and those that its inline header runs on into.
-    pub(super) fn segments(&self) -> impl Iterator<Item = Segment> {
-        let [_, _, rest @ ..] = &self.header;
-        let (ethernet, rest) = (zerocopy::transmute_ref!(&self.ethernet), rest.as_chunks().0);
-        (0..self.fixed_segments() - 1)
-            .map_while(move |index| index.checked_sub(1).map_or(Some(ethernet), |index| rest.get(index)))
-            .copied()
     }
 
     /// The segments before the gather list.

@@ -8,6 +8,7 @@ use super::cutting::{Cut, Layers};
 use super::inline_header;
 use super::ip_options::{Ends, remove_jumbo};
 use super::plan::{NO_CHECKSUMS, Plan, Rules, check_length};
+use super::ring::INSERT_TAG;
 use super::tunnel::Tunnel;
 use crate::dma::{Checksums, Frame, Offloads};
 use crate::ethernet::headers::{ADDRESSES, CUSTOMER_TAG, Headers, Ip, Packet, TAG, TCP, UDP};
@@ -17,8 +18,6 @@ use crate::{OffloadError, QueueError};
 /// The most header bytes that the card repeats in each segment. Source: DPDK, `MLX5_MAX_TSO_HEADER`.
 const LONGEST_REPEATED: usize = 192;
 const TOO_LONG: OffloadError = OffloadError::HeadersTooLong { maximum: LONGEST_REPEATED };
-/// In `insert_type`. Source: Linux 6.12, `MLX5_ETH_WQE_INSERT_VLAN`.
-const INSERT_TAG: u16 = 1 << 15;
 
 /// The [`Planner`](super::plan::Planner) for all offloads.
 pub(super) fn plan(
@@ -89,8 +88,7 @@ pub(super) fn plan(
         None => plan.sum_unless_card_can(frame, filled, inserted)?,
     };
     match offloads.tag() {
-        // The field for the tag is the one for the inline header, so a card inserts only without that.
-        Some(tag) if changed == 0 && rules.mode == InlineMode::NONE && rules.inserts_tags => {
+        Some(tag) if changed == 0 && rules.inserts_tags => {
             plan.end_header(0, 0, 0);
             plan.ethernet.set_insert_type(INSERT_TAG).set_insert_vlan_tci(tag);
         }

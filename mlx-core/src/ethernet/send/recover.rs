@@ -41,7 +41,8 @@ impl Restart for Sender {
     }
 
     unsafe fn renumber(&mut self, number: u32, control: &Control) {
-        (self.ring.number, self.ring.key) = (number, control.common.memory_key);
+        self.ring.set_number(number);
+        self.ring.key = control.common.memory_key;
         // SAFETY: a queue that the card has not started is in its reset state.
         unsafe { self.rewind(0) }
     }

@@ -3,49 +3,50 @@
 use core::ops::Range;
 
 use mlx_regs::doorbell::{offset, record};
-use mlx_regs::work_queue::InlineMode;
 use mlx_regs::work_request::{BLOCK_SIZE, ControlSegment, EthernetSegment, SEGMENT_SIZE, SendOpcode};
 
-use super::packing::Packing;
+use super::SendConfig;
+use super::packing::{MOST_ENHANCED, Packing};
 use super::plan::{Plan, Rules};
-use super::{SendConfig, inline_header};
-use crate::Error;
 use crate::device::Control;
-use crate::dma::{Burst, Frame, Lanes, PlainRun, Ring};
+use crate::dma::{Burst, Frame, Offloads, Ring, Slot};
 use crate::ethernet::work_queue::data_segment;
 use crate::hal::Hal;
-use crate::queue::DoorbellPage;
+use crate::queue::{DoorbellPage, Function};
+use crate::{Error, QueueError};
 
+pub(super) type Block = [u8; BLOCK_SIZE];
 pub(super) type Segment = [u8; SEGMENT_SIZE];
 pub(super) const SEGMENTS_PER_BLOCK: usize = BLOCK_SIZE / SEGMENT_SIZE;
 
 /// Where the parts of a request start in its block.
-const CONTROL: usize = 0;
-const CONTROL_FLAGS: usize = 8;
-const ETHERNET: usize = SEGMENT_SIZE;
-const OFFLOADS: usize = ETHERNET + 4;
+pub(super) const CONTROL: usize = 0;
+pub(super) const CONTROL_FLAGS: usize = 8;
+pub(super) const ETHERNET: usize = SEGMENT_SIZE;
 pub(super) const INLINE_START: usize = THIRD - 2;
-const THIRD: usize = 2 * SEGMENT_SIZE;
-const FOURTH: usize = 3 * SEGMENT_SIZE;
+pub(super) const THIRD: usize = 2 * SEGMENT_SIZE;
+pub(super) const FOURTH: usize = 3 * SEGMENT_SIZE;
+
+/// In `insert_type`. Source: Linux 6.12, `MLX5_ETH_WQE_INSERT_VLAN`.
+pub(super) const INSERT_TAG: u16 = 1 << 15;
 
 /// A request is a control segment, an Ethernet segment whose inline header runs on over as many segments
 /// as it needs, and a data segment for each buffer. It takes whole blocks, and may wrap round the ring.
 pub(super) struct SendRing {
     pub(super) memory: Ring,
     pub(super) blocks: u32,
-    /// The queue's number.
-    pub(super) number: u32,
+    /// The queue's number, as [`first_words`] gives it.
+    number: u64,
     pub(super) rules: Rules,
     pub(super) key: u32,
-    writer: Writer,
     pub(super) packing: Packing,
     /// Where the card finds the pool.
-    pool: u64,
+    pub(super) pool: u64,
     /// The blocks ever written, and those of them that the card has finished with. Both wrap.
     pub(super) written: u32,
     pub(super) finished: u32,
-    /// The start of the last request written, which is also its doorbell.
-    last_control: [u32; 2],
+    /// The start of the last request written, which is also its doorbell, as [`first_words`] gives it.
+    pub(super) last_control: u64,
 }
 
 /// How much of a burst has been written into the ring.
@@ -55,8 +56,9 @@ pub(super) struct Written {
     pub(super) bytes: usize,
 }
 
-/// A fast path. It writes requests for the frames of a burst, each in one buffer, from an index on: up to a
-/// count of them, each up to a length. It may stop anywhere, and must at a frame that needs a [`Plan`].
+/// Writes requests for a row of a burst's frames, from an index on: up to a count of them, each up to a length.
+/// It may stop anywhere. One that does not itself check that frames are [plain](Rules::is_plain) is called through
+/// [`write_row`](SendRing::write_row), and stops where their offloads change.
 pub(super) type Writer = fn(&mut SendRing, &Burst, usize, usize, usize) -> Written;
 
 impl SendRing {
@@ -67,10 +69,8 @@ impl SendRing {
         config: &SendConfig<'_>,
         pool: u64,
     ) -> Result<Self, Error> {
-        let (packing, writer) = Packing::new(&control.info, &rules, config)?;
         Ok(Self {
-            writer,
-            packing,
+            packing: Packing::new(&control.info, &rules, config)?,
             memory: Ring::new(&control.platform, blocks * BLOCK_SIZE)?,
             blocks: blocks as u32,
             number: 0,
@@ -79,8 +79,18 @@ impl SendRing {
             pool,
             written: 0,
             finished: 0,
-            last_control: [0; 2],
+            last_control: 0,
         })
+    }
+
+    pub(super) fn set_number(&mut self, number: u32) {
+        self.number = first_words(0, number, SendOpcode::NOP, 0, 0);
+    }
+
+    /// The [`first_words`] of the next request.
+    #[inline(always)]
+    pub(super) fn next_control(&self, opcode: SendOpcode, modifier: u8, segments: u8) -> u64 {
+        self.number | first_words(self.written, 0, opcode, modifier, segments)
     }
 
     /// Goes back to the ring's start, as the card does in the reset state.
@@ -95,111 +105,93 @@ impl SendRing {
         (self.blocks - self.written.wrapping_sub(self.finished)) as usize
     }
 
-    /// Writes up to `most` frames of `burst` from `first` on, as a [`Writer`] does.
+    /// The free blocks that lie in a [row](Ring::row).
     #[inline(always)]
-    pub(super) fn write_simple(
-        &mut self,
-        burst: &Burst,
-        first: usize,
-        most: usize,
-        longest: usize,
-    ) -> Written {
-        if burst.is_scattered() {
-            Written::default()
-        } else {
-            (self.writer)(self, burst, first, most, longest)
-        }
+    pub(super) fn free_row(&self) -> &[Slot<Block>] {
+        let row = self.memory.row(self.written);
+        row.split_at(row.len().min(self.room())).0
     }
 
-    /// The [`Writer`] for an inline mode, that gives each frame a request of its own.
-    pub(super) fn plain_writer(mode: InlineMode) -> Writer {
-        match mode {
-            InlineMode::L2 if crate::FAST_PATHS => Self::write_blocks::<true>,
-            InlineMode::NONE if crate::FAST_PATHS => Self::write_blocks::<false>,
-            _ => |_, _, _, _, _| Written::default(),
-        }
-    }
-
-    /// Writes a block for each frame, as far as the end of the ring.
-    fn write_blocks<const INLINE: bool>(
-        &mut self,
-        burst: &Burst,
-        first: usize,
-        most: usize,
-        longest: usize,
-    ) -> Written {
-        // A lone frame, as network stacks send them, gets a copy of the code that has no loops.
-        if cfg!(unrolled) && burst.len() == 1 && first == 0 && most != 0 {
-            self.write_run::<INLINE>(burst, 0, 1, longest)
-        } else {
-            self.write_run::<INLINE>(burst, first, most, longest)
-        }
-    }
-
+    /// Writes requests for the first frames of `burst`, with up to `loan_room` buffers in all. It fails only if the
+    /// very first cannot be sent.
     #[inline(always)]
-    fn write_run<const INLINE: bool>(
+    pub(super) fn write(
         &mut self,
+        function: &Function,
+        burst: &Burst,
+        loan_room: usize,
+    ) -> Result<Written, QueueError> {
+        let writer = if burst.len() == 1 { self.packing.lone_writer } else { self.packing.writer };
+        let written = self.write_row(writer, burst, 0, loan_room, function.longest_frame());
+        if written.frames == burst.len() {
+            Ok(written)
+        } else {
+            self.write_rest(function, burst, written, loan_room)
+        }
+    }
+
+    /// Calls `writer` for frames that the card can do the first one's offloads for, as they are.
+    #[inline(always)]
+    pub(super) fn write_row(
+        &mut self,
+        writer: Writer,
         burst: &Burst,
         first: usize,
         most: usize,
         longest: usize,
     ) -> Written {
-        let (inline, segments) = if INLINE { (inline_header::SHORTEST, 4) } else { (0, 3) };
-        let slots = self.memory.run::<[u8; BLOCK_SIZE]>(self.written);
-        let most = slots.len().min(self.room()).min(most);
-        let run = burst.plain_run(first, most, longest, |frame| self.rules.is_plain(frame));
-        let (key, rest) = (self.key, self.pool + inline as u64);
-        // A run ends with the ring, so the index cannot carry out of its field.
-        let [first_request, queue] = first_words(self.written, self.number, SendOpcode::SEND, 0, segments);
-        let [one_request, _] = first_words(1, 0, SendOpcode::NOP, 0, 0);
-        let in_memory = |request: u32, queue: u32| Lanes::of([request.to_be(), queue.to_be(), 0, 0]);
-        let step = in_memory(one_request, 0);
-        // Were it known, the unrolled loop would load a vector for each multiple of it.
-        let step = if cfg!(vector) { core::hint::black_box(step) } else { step };
-        let ethernet = Lanes::of(zerocopy::transmute!(ethernet_segment(inline)));
-        let (mut control, mut frames, mut bytes, mut types) =
-            (in_memory(first_request, queue), run.len(), 0, 0);
-        run.pair(
-            slots,
-            #[inline(always)]
-            |frame, slot| {
-                slot.write_lanes::<CONTROL>(control);
-                slot.write_lanes::<ETHERNET>(ethernet);
-                bytes += frame.length;
-                let data = data_segment(rest + u64::from(frame.offset), frame.length - inline, key);
-                if INLINE {
-                    let [a, b, header @ ..] = frame.start;
-                    slot.write_bytes::<INLINE_START, 2>([*a, *b]);
-                    slot.write_lanes::<THIRD>(Lanes::from_bytes(header));
-                    slot.write_bytes::<FOURTH, SEGMENT_SIZE>(data);
-                    types |= inline_header::type_mark(frame.start);
-                } else {
-                    slot.write_bytes::<THIRD, SEGMENT_SIZE>(data);
+        let asks = burst.get(first).is_some_and(|leader| leader.offloads() != Offloads::new());
+        let most = if asks && Offloads::are_in_use() { self.count_plain(burst, first, most) } else { most };
+        writer(self, burst, first, most, longest)
+    }
+
+    /// It looks no further than one request can take, or a long burst would be read many times.
+    #[inline(never)]
+    fn count_plain(&self, burst: &Burst, first: usize, most: usize) -> usize {
+        let Some(leader) = burst.get(first).filter(|leader| !leader.is_scattered()) else { return 0 };
+        let frames = burst.frames_from(first).front(most.min(MOST_ENHANCED));
+        frames.take_while(|&frame| frame.is_like(leader) && self.rules.is_plain(frame)).count()
+    }
+
+    /// Frames that are alike go in rows, which share the work of finding out what they need. Others go each by
+    /// itself, and take a [`Plan`] only if they must.
+    #[inline(never)]
+    fn write_rest(
+        &mut self,
+        function: &Function,
+        burst: &Burst,
+        Written { frames: mut next, mut bytes }: Written,
+        mut loan_room: usize,
+    ) -> Result<Written, QueueError> {
+        let (longest, inlines) = (function.longest_frame(), self.packing.longest_inlined != 0);
+        while let Some(frame) = burst.get(next) {
+            let (mut written, most) = (Written::default(), loan_room - next);
+            if frame.is_within(self.rules.direct) {
+                // The first row has been tried.
+                if next != 0 && (inlines || burst.get(next + 1).is_some_and(|second| second.is_like(frame))) {
+                    written = self.write_row(self.packing.writer, burst, next, most, longest);
                 }
-                // Counting without swapping the bytes is right until the index's low byte wraps.
-                control = control.add(step);
-            },
-        );
-        let before_wrap = usize::from(u8::MAX - self.written as u8) + 1;
-        if frames > before_wrap {
-            for (index, slot) in slots.iter().enumerate().take(frames).skip(before_wrap) {
-                slot.write_bytes::<CONTROL, 4>((first_request + index as u32 * one_request).to_be_bytes());
+                if written.frames == 0 {
+                    written = (self.packing.each_writer)(
+                        self,
+                        burst,
+                        next,
+                        if inlines { most.min(1) } else { most },
+                        longest,
+                    );
+                }
             }
+            if written.frames == 0 {
+                match self.write_planned(function, frame, most) {
+                    Ok(buffers @ 1..) => loan_room -= buffers - 1,
+                    Err(error) if next == 0 => return Err(error),
+                    _ => break,
+                }
+                written = Written { frames: 1, bytes: frame.len() };
+            }
+            (next, bytes) = (next + written.frames, bytes + written.bytes);
         }
-        if run.may_have_offloads() {
-            run.pair(slots, |frame, slot| slot.write_bytes::<OFFLOADS, 8>(frame.offloads.segment_middle()));
-        }
-        if inline_header::may_mark_a_tag(types) {
-            core::hint::cold_path();
-            Written { frames, bytes } = before_two_tags(run);
-        }
-        if let Some(last) = frames.checked_sub(1) {
-            (self.written, self.last_control) = (
-                self.written.wrapping_add(frames as u32),
-                [first_request + last as u32 * one_request, queue],
-            );
-        }
-        Written { frames, bytes }
+        Ok(Written { frames: next, bytes })
     }
 
     /// The segment at `index` of the next request.
@@ -218,58 +210,62 @@ impl SendRing {
     /// Ends the next request, of that many segments, by writing its first.
     #[inline(always)]
     pub(super) fn finish_request(&mut self, opcode: SendOpcode, modifier: u8, segments: usize) {
-        let [request, queue] = first_words(self.written, self.number, opcode, modifier, segments as u8);
-        self.memory.slot(self.segment_index(0)).write([request, queue, 0, 0].map(u32::to_be_bytes));
+        self.last_control = self.next_control(opcode, modifier, segments as u8);
+        let block = self.memory.slot::<Block>(self.written);
+        block.write_bytes::<CONTROL, 8>(self.last_control.to_ne_bytes());
+        block.write_bytes::<CONTROL_FLAGS, 8>([0; 8]);
         self.written = self.written.wrapping_add(segments.div_ceil(SEGMENTS_PER_BLOCK) as u32);
-        self.last_control = [request, queue];
     }
 
-    /// Writes the requests for any frame, and returns how many buffers it has; or `None` if there is no room,
-    /// in the ring or for that many more loans.
-    pub(super) fn write_planned(
+    /// Writes the requests for any frame, and returns how many buffers it has; or 0 if there is no room, in the
+    /// ring or for that many more loans.
+    fn write_planned(
         &mut self,
+        function: &Function,
         frame: Frame<'_>,
-        plan: &mut Plan,
         loan_room: usize,
-    ) -> Option<usize> {
+    ) -> Result<usize, QueueError> {
+        let plan = &mut Plan::new();
+        self.rules.plan(function, frame, plan)?;
         if plan.blocks > self.room() || plan.buffers > loan_room {
-            return None;
+            return Ok(0);
         }
         match &plan.cut {
             Some(cut) => (cut.write)(self, frame, plan),
             None => self.write_request(frame, plan, plan.inlined..frame.len()),
         }
-        Some(plan.buffers)
+        Ok(plan.buffers)
     }
 
     /// Writes one request, for the plan's header and then the `part` of the frame. There must be room.
     pub(super) fn write_request(&mut self, frame: Frame<'_>, plan: &Plan, part: Range<usize>) {
-        let (pool, mut skip, mut left) = (self.pool, part.start, part.len());
-        let gather_list = frame.pieces().filter_map(move |piece| {
+        let (mut skip, mut left, mut segments) = (part.start, part.len(), plan.fixed_segments());
+        self.memory.slot(self.segment_index(1)).write(plan.ethernet);
+        let [_, _, header @ ..] = &plan.header;
+        for (index, &segment) in (2..segments).zip(header.as_chunks().0) {
+            self.memory.slot::<Segment>(self.segment_index(index)).write(segment);
+        }
+        for piece in frame.pieces() {
             let skipped = skip.min(piece.len());
             let length = left.min(piece.len() - skipped);
             (skip, left) = (skip - skipped, left - length);
             // An empty data segment would mean 2 GiB to the card.
-            (length != 0).then(|| (pool + u64::from(piece.offset()) + skipped as u64, length))
-        });
-        let mut segments = 1;
-        let mut append = |segment: Segment| {
-            self.memory.slot(self.segment_index(segments)).write(segment);
-            segments += 1;
-        };
-        plan.segments().for_each(&mut append);
-        gather_list.for_each(|(address, length)| append(data_segment(address, length, self.key)));
+            if length != 0 {
+                let data = self.pointer_to()(piece.offset() + skipped as u32, length);
+                self.memory.slot(self.segment_index(segments)).write(data);
+                segments += 1;
+            }
+        }
         self.finish_request(plan.opcode, 0, segments);
     }
 
     /// Asks for a completion of the last request, and returns that request's index.
     #[inline(always)]
     pub(super) fn signal_last(&mut self) -> u16 {
-        let [request, queue] = self.last_control;
-        let mut control: ControlSegment = zerocopy::transmute!([request, queue, 0, 0].map(u32::to_be_bytes));
+        let mut control: ControlSegment = zerocopy::transmute!([self.last_control, 0]);
         let index = control.set_signalled(true).index();
         let [_, flags]: [[u8; 8]; 2] = zerocopy::transmute!(control);
-        self.memory.slot::<[u8; BLOCK_SIZE]>(index.into()).write_bytes::<CONTROL_FLAGS, 8>(flags);
+        self.memory.slot::<Block>(index.into()).write_bytes::<CONTROL_FLAGS, 8>(flags);
         index
     }
 
@@ -280,36 +276,27 @@ impl SendRing {
     /// `hal` and `doorbells` are this queue's, and every buffer that the requests name is on loan.
     #[inline(always)]
     pub(super) unsafe fn submit(&mut self, hal: &impl Hal, doorbells: DoorbellPage) {
-        let [request, queue] = self.last_control;
         // A card that misses the doorbell reads the record, so the requests must be there before it.
         self.memory.announce::<{ record::SEND_POSTED }>(hal, self.written);
         // SAFETY: the caller's promise.
-        unsafe { doorbells.ring64::<{ offset::SEND }>(hal, u64::from(request) << 32 | u64::from(queue)) };
+        unsafe { doorbells.ring64::<{ offset::SEND }>(hal, u64::from_be(self.last_control)) };
     }
 }
 
-/// The part of a run that comes before any frame whose inline header must be longer.
+/// The first eight bytes of a control segment, as they are in memory.
 #[inline(always)]
-fn before_two_tags(run: PlainRun<'_>) -> Written {
-    let frames = run.frames().take_while(|frame| !inline_header::may_have_two_tags(frame.start));
-    frames.fold(Written::default(), |sum, frame| Written {
-        frames: sum.frames + 1,
-        bytes: sum.bytes + frame.length,
-    })
-}
-
-/// The start of a control segment. Each word is made alone, or the compiler would join and split them.
-#[inline(always)]
-fn first_words(index: u32, queue: u32, opcode: SendOpcode, modifier: u8, segments: u8) -> [u32; 2] {
-    let [first, ..]: [[u8; 4]; 4] = zerocopy::transmute!(
+pub(super) fn first_words(index: u32, queue: u32, opcode: SendOpcode, modifier: u8, segments: u8) -> u64 {
+    // Each word is made alone, or the compiler would join and split them.
+    let [first, ..]: [u32; 4] = zerocopy::transmute!(
         *{ ControlSegment::ZERO }.set_opmod(modifier).set_index(index as u16).set_opcode(opcode)
     );
-    let [_, second, ..]: [[u8; 4]; 4] =
+    let [_, second, ..]: [u32; 4] =
         zerocopy::transmute!(*{ ControlSegment::ZERO }.set_queue_number(queue).set_segments(segments));
-    [u32::from_be_bytes(first), u32::from_be_bytes(second)]
+    zerocopy::transmute!([first, second])
 }
 
+/// The Ethernet segment for plain checksums.
 #[inline(always)]
-fn ethernet_segment(inline: usize) -> EthernetSegment {
-    *{ EthernetSegment::ZERO }.set_inline_hdr_sz(inline as u16)
+pub(super) fn with_offloads(offloads: Offloads) -> EthernetSegment {
+    *{ EthernetSegment::ZERO }.set_cs_flags(offloads.checksum_flags())
 }

@@ -18,7 +18,8 @@ const VLAN_TAG: usize = 4;
 /// A send and a receive queue as a [`smoltcp::phy::Device`](phy::Device).
 ///
 /// The stack reads and writes frames in the card's buffers, with no copy. Each frame goes to the card as
-/// soon as it is written. Receiving never depends on sending: if the send ring is full or the pool is empty,
+/// soon as it is written, except that the answers to frames that arrived together, up to eight, wait for the stack to
+/// take the last of those, and share a doorbell. Receiving never depends on sending: if the send ring is full or the pool is empty,
 /// frames still arrive, and an immediate answer that finds no room is [dropped](Self::dropped).
 ///
 /// The card computes TCP checksums and checks IPv4 headers, and a frame that it marks as bad is dropped. The stack
@@ -94,6 +95,7 @@ impl<H: Hal> SmoltcpDevice<H> {
     /// waiting in either direction, so that the stack should be polled again instead of sleeping.
     pub fn arm(&mut self) -> Result<bool, QueueError> {
         if self.delivered < self.incoming.len() {
+            self.sender.flush();
             return Ok(true);
         }
         self.incoming.clear();
@@ -113,6 +115,7 @@ impl<H: Hal> SmoltcpDevice<H> {
         &self.receive_queue
     }
 
+    #[inline(never)]
     fn fetch(&mut self) {
         self.incoming.clear();
         self.delivered = 0;
@@ -137,17 +140,19 @@ impl<H: Hal> phy::Device for SmoltcpDevice<H> {
     type RxToken<'a> = SmoltcpReceiveToken<'a>;
     type TxToken<'a> = SmoltcpSendToken<'a, H>;
 
+    #[inline]
     fn receive(&mut self, _now: Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
         if self.delivered == self.incoming.len() {
             self.fetch();
         }
         let frame = self.incoming.get(self.delivered)?;
         self.delivered += 1;
-        Some((SmoltcpReceiveToken(frame.head()), SmoltcpSendToken(&mut self.sender)))
+        let more_follow = self.delivered < self.incoming.len();
+        Some((SmoltcpReceiveToken(frame.head()), SmoltcpSendToken { sender: &mut self.sender, more_follow }))
     }
 
     fn transmit(&mut self, _now: Instant) -> Option<Self::TxToken<'_>> {
-        self.sender.make_room().then_some(SmoltcpSendToken(&mut self.sender))
+        self.sender.make_room().then_some(SmoltcpSendToken { sender: &mut self.sender, more_follow: false })
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -183,6 +188,7 @@ struct Sender<H: Hal> {
 
 impl<H: Hal> Sender<H> {
     /// Sends what waits, and takes back the buffers of what has been sent.
+    #[inline(never)]
     fn flush(&mut self) {
         match self.queue.send(&mut self.outgoing) {
             Ok(_) => {}
@@ -195,6 +201,7 @@ impl<H: Hal> Sender<H> {
     }
 
     /// Whether another frame can be added to `outgoing`, if need be after a flush.
+    #[inline(never)]
     fn make_room(&mut self) -> bool {
         self.has_room() || {
             self.flush();
@@ -230,15 +237,18 @@ impl phy::RxToken for SmoltcpReceiveToken<'_> {
 }
 
 /// smoltcp's leave to send one frame. One longer than a buffer is lent only that much, and is dropped.
-pub struct SmoltcpSendToken<'a, H: Hal>(&'a mut Sender<H>);
+pub struct SmoltcpSendToken<'a, H: Hal> {
+    sender: &'a mut Sender<H>,
+    /// Whether the stack has more received frames to take. The last one's answer or the next fetch then flushes.
+    more_follow: bool,
+}
 
 impl<H: Hal> phy::TxToken for SmoltcpSendToken<'_, H> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
-        let sender = self.0;
-        let added = sender.outgoing.allocate(1, length) == Ok(1) || {
-            sender.flush();
-            sender.outgoing.allocate(1, length) == Ok(1)
-        };
+        let Self { sender, more_follow } = self;
+        let added = length <= sender.outgoing.pool().buffer_size()
+            && (sender.outgoing.add(length).is_ok()
+                || sender.make_room() && sender.outgoing.add(length).is_ok());
         let last = sender.outgoing.len().wrapping_sub(1);
         if let Some(mut frame) = sender.outgoing.get_mut(last).filter(|_| added) {
             let result = write(frame.head_mut());
@@ -246,7 +256,9 @@ impl<H: Hal> phy::TxToken for SmoltcpSendToken<'_, H> {
                 let offloads = checksums::offloads(frame.head_mut());
                 frame.set_offloads(offloads);
             }
-            sender.flush();
+            if !more_follow {
+                sender.flush();
+            }
             return result;
         }
         sender.count_dropped(1);
@@ -257,6 +269,6 @@ impl<H: Hal> phy::TxToken for SmoltcpSendToken<'_, H> {
 
 impl<H: Hal> fmt::Debug for SmoltcpSendToken<'_, H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("SmoltcpSendToken").field(&self.0.queue).finish()
+        f.debug_tuple("SmoltcpSendToken").field(&self.sender.queue).finish()
     }
 }
