@@ -114,8 +114,16 @@ impl Head<'_> {
 impl<'a, S> Request<'a, S> {
     #[inline(always)]
     fn new(opcode: SendOpcode, immediate: u32, target: Target<'a>, data: Data<'a>) -> Self {
-        let head =
-            Head { opcode, immediate, target, id: 0, signalled: true, solicited: false, fenced: false, queue: None };
+        let head = Head {
+            opcode,
+            immediate,
+            target,
+            id: 0,
+            signalled: true,
+            solicited: false,
+            fenced: false,
+            queue: None,
+        };
         Self { head, data, service: PhantomData }
     }
 

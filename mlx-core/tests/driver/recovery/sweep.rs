@@ -13,7 +13,9 @@ use mlx_core::regs::{Opcode, Status};
 use mlx_core::{Device, Error, Operation, QueueError};
 use mlx_sim::{Card, Fabric, Fault, Moment, Profile};
 
-use super::{CRASH, POOL, Queues, Rig, config, connections, eswitch, management, options, rdma, server, transport};
+use super::{
+    CRASH, POOL, Queues, Rig, config, connections, eswitch, management, options, rdma, server, transport,
+};
 use crate::bench_top::assert_clean;
 
 const REFUSAL: Fault = Fault::RefusedCommand { status: Status::NO_RESOURCES, syndrome: 0x62_bbc6 };
@@ -59,8 +61,17 @@ enum Subject {
 }
 
 impl Subject {
-    const ALL: [Self; 9] =
-        [Self::Transport, Self::Server, Self::Rules, Self::Switch, Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
+    const ALL: [Self; 9] = [
+        Self::Transport,
+        Self::Server,
+        Self::Rules,
+        Self::Switch,
+        Self::Management,
+        Self::Connections,
+        Self::Roce,
+        Self::Infiniband,
+        Self::Ethernet,
+    ];
 
     fn card(self, path: Path) -> Card {
         let options = options().late(path == Path::Stepped);
