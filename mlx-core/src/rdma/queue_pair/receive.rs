@@ -84,6 +84,11 @@ impl Receives {
         Ok((receives, received))
     }
 
+    /// The receives ever posted, which wraps.
+    pub(crate) fn posted(&self) -> u32 {
+        self.records.head()
+    }
+
     /// Writes a receive, and returns how many have ever been posted, which wraps. The card is not told yet.
     #[inline(always)]
     pub(crate) fn push(

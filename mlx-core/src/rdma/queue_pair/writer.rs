@@ -10,7 +10,7 @@ use crate::rdma::{RemoteRegion, Span};
 type Segment = [u8; SEGMENT_SIZE];
 pub(crate) type Block = [u8; BLOCK_SIZE];
 
-const BLOCK_SEGMENTS: usize = BLOCK_SIZE / SEGMENT_SIZE;
+pub(super) const BLOCK_SEGMENTS: usize = BLOCK_SIZE / SEGMENT_SIZE;
 /// The inline bytes that share a segment with their header.
 pub(super) const FIRST_INLINE: usize = SEGMENT_SIZE - InlineSegment::SIZE;
 
