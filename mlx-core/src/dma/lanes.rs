@@ -48,6 +48,28 @@ impl Lanes {
         }
     }
 
+    /// # Safety
+    ///
+    /// Four aligned words can be written there.
+    #[inline(always)]
+    pub(super) unsafe fn store(self, words: *mut u32) {
+        core::cfg_select! {
+            // For a target that forbids unaligned accesses, the compiler would go through the stack.
+            all(target_arch = "aarch64", target_feature = "neon", target_endian = "little") => {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    core::arch::asm!("st1 {{{:v}.4s}}, [{}]", in(vreg) self.0, in(reg) words, options(nostack, preserves_flags))
+                }
+            }
+            _ => {
+                #[repr(C, packed(4))]
+                struct Words(Vector);
+                // SAFETY: the caller's promise.
+                unsafe { words.cast::<Words>().write(Words(self.0)) }
+            }
+        }
+    }
+
     /// Reads bytes of a frame, which have no alignment.
     #[inline(always)]
     pub(crate) fn load(bytes: &[u8; 16]) -> Self {

@@ -221,14 +221,23 @@ impl Exchange<'_> {
 
     #[inline(never)]
     fn lend_chains<H: Hal>(self, hal: &H, count: usize) {
-        for frame in self.burst.iter().front(count) {
-            let mut lend = |piece: Piece| {
-                // SAFETY: the burst owns the buffer, which shares no cache line.
-                unsafe { hal.clean(piece.memory(frame.base)) };
+        // The frames between scattered ones move in bulk.
+        let (buffers, mut moved) = (self.burst.filled().0, 0);
+        for (index, frame) in self.burst.iter().front(count).enumerate() {
+            // SAFETY: the burst owns the buffer, which shares no cache line.
+            let clean = |piece: Piece| unsafe { hal.clean(piece.memory(frame.base)) };
+            if !frame.is_scattered() {
+                clean(frame.first_piece());
+                continue;
+            }
+            self.loans.extend(buffers.get(moved..index).unwrap_or_default());
+            moved = index + 1;
+            for piece in frame.pieces() {
+                clean(piece);
                 self.loans.push(piece.buffer);
-            };
-            if frame.is_scattered() { frame.pieces().for_each(lend) } else { lend(frame.first_piece()) }
+            }
         }
+        self.loans.extend(buffers.get(moved..count).unwrap_or_default());
         self.burst.forget(0..count);
     }
 

@@ -18,10 +18,6 @@ pub(crate) struct Slot<T>(UnsafeCell<T>);
 #[repr(C, align(4))]
 struct Words<const LEN: usize>([u8; LEN]);
 
-/// The same, for a vector.
-#[repr(C, packed(4))]
-struct WordLanes(Lanes);
-
 impl<T: FromBytes + IntoBytes + Immutable> Slot<T> {
     #[inline(always)]
     fn word_pointer<const OFFSET: usize>(&self) -> *mut u32 {
@@ -83,12 +79,16 @@ impl<T: FromBytes + IntoBytes + Immutable> Slot<T> {
         unsafe { self.0.get().cast::<Self>().write(Self(UnsafeCell::new(value))) }
     }
 
-    /// Like [`bytes`](Self::bytes), into a register.
+    /// Sixteen [`bytes`](Self::bytes).
     #[inline(always)]
-    pub(crate) fn lanes<const OFFSET: usize>(&self) -> Lanes {
+    pub(crate) fn sixteen<const OFFSET: usize>(&self) -> [u8; 16] {
+        if !cfg!(target_arch = "x86_64") {
+            return self.bytes::<OFFSET, 16>();
+        }
         const { assert!(OFFSET + 16 <= size_of::<T>()) };
-        // SAFETY: the bytes are aligned and inside the cell, and the slot is not `Sync`.
-        unsafe { self.word_pointer::<OFFSET>().cast::<WordLanes>().read().0 }
+        // Unless they pass through a vector, the copy costs two more instructions for its addresses.
+        // SAFETY: the bytes are inside the cell, any are a vector, and the slot is not `Sync`.
+        unsafe { self.word_pointer::<OFFSET>().cast::<Lanes>().read_unaligned() }.bytes()
     }
 
     /// Writes part of the slot from a register.
@@ -96,7 +96,7 @@ impl<T: FromBytes + IntoBytes + Immutable> Slot<T> {
     pub(crate) fn write_lanes<const OFFSET: usize>(&self, lanes: Lanes) {
         const { assert!(OFFSET + 16 <= size_of::<T>()) };
         // SAFETY: the bytes are aligned and inside the cell, and the slot is not `Sync`.
-        unsafe { self.word_pointer::<OFFSET>().cast::<WordLanes>().write(WordLanes(lanes)) }
+        unsafe { lanes.store(self.word_pointer::<OFFSET>()) }
     }
 
     /// Writes part of the slot.

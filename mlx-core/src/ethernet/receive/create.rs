@@ -138,6 +138,7 @@ impl<H: Hal> From<&ReceiveQueue<H>> for Target {
     }
 }
 
+#[inline(never)] // Or its caller's frame would hold the queue's state while the card is brought up.
 fn prepare(
     control: &Control,
     pool: &Pool,

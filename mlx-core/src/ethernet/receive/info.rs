@@ -37,8 +37,8 @@ impl ReceiveInfo {
     /// In place, or the bytes would pass through the stack.
     #[inline(always)]
     pub(super) fn read_from(&mut self, completion: &Slot<CompletionEntry>) {
-        self.hash = completion.lanes::<{ Self::HASH }>().bytes();
-        self.length = completion.lanes::<{ Self::LENGTH }>().bytes();
+        self.hash = completion.sixteen::<{ Self::HASH }>();
+        self.length = completion.sixteen::<{ Self::LENGTH }>();
         self.flags = completion.bytes::<{ Self::FLAGS }, 8>();
     }
 
