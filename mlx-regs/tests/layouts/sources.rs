@@ -10,7 +10,7 @@ use syn::{Attribute, Expr, ExprLit, Lit};
 
 use crate::Findings;
 
-/// The types that describe layouts, rather than being ones.
+/// The types that describe layouts, rather than being ones, and the header of a capture file's record.
 const NOT_LAYOUTS: &[&str] = &[
     "Description",
     "Field",
@@ -19,6 +19,7 @@ const NOT_LAYOUTS: &[&str] = &[
     "CommandDescription",
     "RegisterDescription",
     "NonZeroFields",
+    "RecordHeader",
 ];
 
 /// A field's name, lowest bit and width.
