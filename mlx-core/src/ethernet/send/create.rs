@@ -73,7 +73,6 @@ impl<H: Hal> Device<H> {
     }
 }
 
-<<<<<<< ours
 impl<H: Hal> SendQueue<H> {
     /// What keeps its objects, and the number of its SQ. It must be that device's.
     pub(crate) fn identity(&self, control: &Control) -> Result<(&Claim, u32), Error> {
@@ -82,9 +81,7 @@ impl<H: Hal> SendQueue<H> {
     }
 }
 
-=======
 #[inline(never)] // Or its caller's frame would hold the queue's state while the card is brought up.
->>>>>>> theirs
 fn prepare(
     control: &Control,
     pool: &Pool,
