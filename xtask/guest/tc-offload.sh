@@ -12,7 +12,7 @@ start_switchdev
 join host "$HOST0"
 set_vfs "$HOST0" 1
 name_representor c1pf0vf0 vf0
-join vf "$VF0_1"
+join tenant "$VF0_1"
 host_mac=$(host ip -j link show host | jq -r '.[0].address')
 far_mac=$(far ip -j link show far | jq -r '.[0].address')
 ip link add tunnel up type vxlan dstport 4789 external
@@ -59,7 +59,7 @@ here() { "$@"; }
     echo "ok: drop, by DSCP, fragment and TCP flags"
 
     rule pf0 1 ip ip_proto icmp action mirred egress mirror dev vf0 $(to uplink)
-    sees vf vf 'icmp and dst 192.0.2.2' host ping -c 1 -W 1 192.0.2.2
+    sees tenant tenant 'icmp and dst 192.0.2.2' host ping -c 1 -W 1 192.0.2.2
     pings host 192.0.2.2
     remove 1 pf0
     echo "ok: mirror"
@@ -136,10 +136,10 @@ here() { "$@"; }
     pings host 10.0.0.2
     host timeout 120 socat -t 60 - TCP:10.0.0.2:77 </tmp/payload | cmp - /tmp/payload
     rule tunnel 2 ip "${from_tunnel[@]}" 42 src_ip 10.0.0.2 ip_proto tcp src_port 77 action tunnel_key unset $(to vf0)
-    sees vf vf 'tcp src port 77' host timeout 1 socat - TCP:10.0.0.2:77 </dev/null
+    sees tenant tenant 'tcp src port 77' host timeout 1 socat - TCP:10.0.0.2:77 </dev/null
     pings host 10.0.0.2
     rule pf0 1 ip ip_proto icmp action mirred egress mirror dev vf0 "${into_tunnel[@]}"
-    sees vf vf 'icmp and dst 10.0.0.2' host ping -c 1 -W 1 10.0.0.2
+    sees tenant tenant 'icmp and dst 10.0.0.2' host ping -c 1 -W 1 10.0.0.2
     pings host 10.0.0.2
     echo "ok: VXLAN, by VNI and inner headers, and with a mirror"
 
