@@ -23,7 +23,8 @@ pings host 192.0.2.9
 ip address flush dev pf0
 echo "ok: the host reaches its representor alone"
 
-ip link add bridge0 up type bridge
+# To offload a default VLAN, Linux needs a later card.
+ip link add bridge0 up type bridge vlan_default_pvid 0
 for port in uplink pf0 vf0; do ip link set "$port" master bridge0; done
 talks host far
 talks tenant far
@@ -47,7 +48,9 @@ talks tenant host
 ((${EPOCHREALTIME/./} - start > 800000)) || fail "the VF outran its limit"
 
 ip link set vf0 down
-eventually is tenant 'Link detected' no
+# ethtool would ask for the reason, in a register that a VF lacks.
+has_no_link() { [[ $(tenant ip link show tenant) == *NO-CARRIER* ]]; }
+eventually has_no_link
 unbind "$VF0_1"
 set_vfs "$HOST0" 0
 has_gone() { [[ ! -e /sys/class/net/vf0 ]]; }
@@ -55,4 +58,5 @@ eventually has_gone
 unbind "$HOST0"
 ip link delete bridge0
 unbind "$CARD0"
-check_log
+# Linux says these of itself whenever it enters switchdev mode.
+check_log 'Dropping C-tag vlan stripping|Disabling HW_VLAN CTAG FILTERING'

@@ -52,7 +52,8 @@ pings tenant 192.0.2.2
 [[ "$(echoes_seen far) $(echoes_seen host)" != "$seen" ]] || fail "the count of pings does not move"
 echo "ok: a spoofed source reaches nobody"
 
-tenant ping -q -i 0.1 192.0.2.2 >/tmp/pings &
+# Not through its function, whose subshell would get the signal instead.
+nsenter --net=/run/netns/tenant ping -q -i 0.1 -w 600 192.0.2.2 >/tmp/pings &
 pinger=$!
 unbind "$HOST0"
 join host "$HOST0"
