@@ -64,7 +64,6 @@ link set near type ipoib mode connected
 link add link near name near2 type ipoib pkey 0x8002 mode connected
 address add 192.0.2.1/24 dev near
 address add 10.0.2.1/24 dev near2
-address add 2001:db8::1/64 dev near2 nodad
 link set near mtu 65520 up
 link set near2 mtu 65520 up
 END
@@ -96,6 +95,8 @@ streams near2 10.0.2.2 65520
 passed "the same on a second partition, once the host has become a limited member"
 stop_host
 
+# An IPv6 address would not have outlasted its interface's being down.
+ip address add 2001:db8::1/64 dev near2 nodad
 start_host --ip 2001:db8::2/64 --connected --partition 0x2 --mtu 30000
 await_host ready
 streams near2 2001:db8::2 30000
