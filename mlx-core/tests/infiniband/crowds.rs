@@ -35,6 +35,8 @@ fn connect_all(subnet: &mut Subnet<'_>, count: usize) -> (Vec<QueuePair<SimHal, 
     for (id, idle) in (0..count).map(|_| ask(&mut subnet.hosts[0], 1).unwrap()) {
         assert!(asking[id.index()].replace(idle).is_none());
     }
+    // As if there had been so many that asking took longer than a request waits.
+    subnet.hosts.iter().for_each(|host| host.card.advance(Duration::from_secs(2)));
     let (mut pairs, mut established, mut turns) = (Vec::new(), 0, 0);
     while established < count {
         subnet.turn(Duration::from_micros(100));

@@ -364,6 +364,10 @@ impl Slot {
         }
         match (self.state, self.proposal) {
             (_, Some((Proposal::Received, _))) => self.answer_proposal(AlternateStatus::REJECT),
+            // It has yet to leave, and the search for its neighbour has its own end.
+            (State::Asking | State::LookingUp, _) if self.unsent && self.lacks_mac() => {
+                self.due = now.saturating_add(self.interval);
+            }
             (State::Asking | State::Accepted | State::Established | State::Closing | State::LookingUp, _)
                 if self.retries > 0 =>
             {
