@@ -27,27 +27,32 @@ greet() {
     echo "ok: hello reaches $1 at $3"
 }
 
-# is_refused REASON COMMAND...: the client hears it from us long before its 16 tries of 4 s are over.
+# is_refused REASON WORDS COMMAND...: the client hears it long before its 16 tries of 4 s are over, and the listener
+# says why. Each has a listener of its own, since that waits only a minute for a client.
 is_refused() {
     local status=0
     forget
-    timeout 30 "${@:2}" >/tmp/client 2>&1 || status=$?
-    grep -q "$1" /tmp/client || fail "${*:2} ended with $status, and without '$1': $(cat /tmp/client /tmp/server)"
+    timeout 180 remote-ping "$CARD1" --ip 192.0.2.2 >/tmp/server 2>&1 &
+    eventually grep -q listening /tmp/server
+    timeout 30 "${@:3}" >/tmp/client 2>&1 || status=$?
+    grep -q "$1" /tmp/client || fail "${*:3} ended with $status, and without '$1': $(cat /tmp/client /tmp/server)"
+    eventually grep -q "$2" /tmp/server
+    kill $!
+    wait $! || true
+    echo "ok: ${*:3} hears it: $(grep refused /tmp/server)"
+}
+
+set_mtu() {
+    ip link set port mtu "$1"
+    eventually grep -q 1 /sys/class/net/port/carrier
 }
 
 refusals() {
-    timeout 180 remote-ping "$CARD1" --ip 192.0.2.2 >/tmp/server 2>&1 &
-    eventually grep -q listening /tmp/server
-    is_refused 'REJECTED, error 8' rping -c -a 192.0.2.2 -p 1
-    is_refused 'UNREACHABLE, error: 1' udaddy -s 192.0.2.2
-    ip link set port mtu 9000
-    eventually grep -q 1 /sys/class/net/port/carrier
-    is_refused 'REJECTED, error 26' rping -c -a 192.0.2.2
-    eventually grep -q "its path MTU is 4096, and this side's at most 1024" /tmp/server
-    ip link set port mtu 1500
-    eventually grep -q 1 /sys/class/net/port/carrier
-    { timeout 180 rping -c -V -C 1 -a 192.0.2.2 && wait $!; } || fail "rping after the refusals: $(cat /tmp/server)"
-    echo "ok: Linux hears each refusal, and the listener says: $(grep MTU /tmp/server)"
+    is_refused 'REJECTED, error 8' 'nothing listens' rping -c -a 192.0.2.2 -p 1
+    is_refused 'UNREACHABLE, error: 1' 'nothing listens' udaddy -s 192.0.2.2
+    set_mtu 9000
+    is_refused 'REJECTED, error 26' "its path MTU is 4096, and this side's at most 1024" rping -c -a 192.0.2.2
+    set_mtu 1500
 }
 
 dmesg --clear
