@@ -68,6 +68,11 @@ impl Outlet {
         self.legs.iter().all(Option::is_some)
     }
 
+    /// Whether it has an RSS group, which is reached through a table.
+    pub(super) fn leads_to_table(&self) -> bool {
+        self.legs.iter().any(|leg| matches!(leg, Some(Leg::Object(_, DestinationType::FLOW_TABLE, _))))
+    }
+
     pub(super) fn leads_to_wire(&self) -> bool {
         self.leads_bare_to_wire() || self.has_tunnel()
     }

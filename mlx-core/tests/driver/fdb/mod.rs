@@ -167,7 +167,7 @@ fn a_rule_keeps_its_tunnel_and_rules_share_a_termination_table() {
     let (mut dpu, packet) = (Dpu::new(), Packet::udp(7));
     let live = |dpu: &Dpu, kind| dpu.card.live_objects().iter().filter(|object| object.kind == kind).count();
     let from_wire = |port| Rule::new().source_vport(Vport::UPLINK).udp().destination_port(port);
-    let _dropping = dpu.device.add_rule(Outlet::DROP_IN_SWITCH, from_wire(6)).on(&dpu.card).unwrap();
+    let dropping = dpu.device.add_rule(Outlet::DROP_IN_SWITCH, from_wire(6)).on(&dpu.card).unwrap();
     let (tables, tunnel) =
         (live(&dpu, ObjectKind::FlowTable), dpu.device.create_tunnel(vxlan()).on(&dpu.card).unwrap());
     let [one, other] =
@@ -180,6 +180,7 @@ fn a_rule_keeps_its_tunnel_and_rules_share_a_termination_table() {
     dpu.device.remove_rule(one).on(&dpu.card).unwrap();
     assert_eq!((live(&dpu, ObjectKind::FlowTable), live(&dpu, ObjectKind::Reformat)), (tables, 0));
     assert_eq!(dpu.places(Vport::UPLINK, &packet), [Place::Software]);
+    drop(dropping);
     dpu.finish();
 }
 

@@ -15,7 +15,7 @@ mod upkeep;
 use core::fmt;
 use core::future::poll_fn;
 
-use mlx_regs::capability::FlowTableCapabilities;
+use mlx_regs::capability::{CapabilityPage, FlowTableCapabilities};
 use mlx_regs::steering::FlowTableType;
 
 use self::books::{Booked, Counter, Rules, Ticket};
@@ -239,6 +239,10 @@ async fn book(control: &mut Control, mut outlet: Outlet, rule: Rule) -> Result<R
     rule.check_support(&domain.limits)?;
     domain.check(control, &rule, &outlet)?;
     control.check_answered()?;
+    if outlet.is_mirrored() && outlet.leads_to_table() {
+        let [first, ..]: [u8; 4] = control.capabilities(CapabilityPage::FLOW_TABLE.current()).await?;
+        Error::require(first & 0x80 != 0, "mirroring beside an RSS group (nic_rx_multi_path_tirs)")?;
+    }
 
     if let Some(port) = rule.vxlan_port().filter(|&port| !control.function.vxlan_ports.contains(port)) {
         vxlan::add_port(control, port).await?;
