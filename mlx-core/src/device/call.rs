@@ -89,6 +89,20 @@ impl Control {
         Ok(self.answer())
     }
 
+    /// The same, for `count` items that go into the books. `each` must post no command, which would replace the list.
+    pub(crate) async fn query_each<T: zerocopy::FromBytes + zerocopy::IntoBytes>(
+        &mut self,
+        request: Request<'_>,
+        count: usize,
+        mut each: impl FnMut(&mut Self, usize, T) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.query_list(request, count * size_of::<T>()).await?;
+        (0..count).try_for_each(|index| {
+            let item = self.answer().read(Request::INLINE + index * size_of::<T>());
+            each(self, index, item)
+        })
+    }
+
     /// The start of the page of capabilities that the modifier names.
     #[inline(never)]
     pub(crate) fn capabilities<T>(&mut self, op_mod: u16) -> Query<'_, T> {

@@ -333,18 +333,15 @@ async fn read_bulk(control: &mut Control, index: usize) -> Result<(), Error> {
     let mut command = QueryFlowCounter::default();
     command.set_flow_counter_id(Rules::read(control)?.counters.number(control, (index as u32) << 16)?);
     command.set_num_of_counters(length as u16);
-    let reading = control.run(Request::new(&command).with_room_for(length * TrafficCounter::SIZE));
-    reading.await?;
     let now = control.platform.now();
-    for offset in 0..length {
+    let note = |control: &mut Control, offset: usize, counter: TrafficCounter| {
         let place = Rules::read(control)?.counters.place((index << 16 | offset) as u32);
-        let Some(&Place { holder: Holder::Rule(key), start }) = place else { continue };
-        let counter = control.answer().read(Request::INLINE + offset * TrafficCounter::SIZE);
-        Rules::of(control)?
-            .groups
-            .get_mut(key)
-            .into_iter()
-            .for_each(|booked| booked.seen.update(RuleCounters::since(counter, start), now));
-    }
-    Ok(())
+        if let Some(&Place { holder: Holder::Rule(key), start }) = place
+            && let Some(booked) = Rules::of(control)?.groups.get_mut(key)
+        {
+            booked.seen.update(RuleCounters::since(counter, start), now);
+        }
+        Ok(())
+    };
+    control.query_each(Request::new(&command), length, note).await
 }
