@@ -29,7 +29,7 @@ impl Footprint {
 
     pub(super) fn check(&self) -> Result<()> {
         for (name, bytes, limit) in [
-            ("code", self.code, 84 << 10),
+            ("code", self.code, 79 << 10),
             ("stack", self.stack, 8 << 10),
             ("private memory", self.private, 20 << 10),
         ] {
@@ -61,7 +61,7 @@ mod tests {
     #[test]
     fn a_byte_over_any_limit_fails() {
         let fits = |code, stack, private| Footprint { code, stack, private }.check().is_ok();
-        assert!(fits(86_016, 8192, 20_480));
-        assert!(!fits(86_017, 8192, 20_480) && !fits(86_016, 8193, 20_480) && !fits(86_016, 8192, 20_481));
+        assert!(fits(80_896, 8192, 20_480));
+        assert!(!fits(80_897, 8192, 20_480) && !fits(80_896, 8193, 20_480) && !fits(80_896, 8192, 20_481));
     }
 }
