@@ -16,8 +16,7 @@ mod fragments;
 mod wire;
 
 use arbitrary::Arbitrary;
-use etherparse::defrag::IpDefragPool;
-use etherparse::{PacketBuilder, SlicedPacket};
+use etherparse::PacketBuilder;
 use libfuzzer_sys::fuzz_target;
 use mlx_core::rdma;
 use mlx_fuzz::Patch;
@@ -58,21 +57,22 @@ fuzz_target!(|input: Input| {
     let cutting = wire::frame(&mut packet).and_then(|_| Cutting::start(&packet, 1, |_| input.is_own));
     let Some(mut cutting) = cutting else { return assert!(!input.is_own || !input.patches.is_empty()) };
 
-    let (mut fragment, mut pool, mut joined) = (vec![0; mtu], IpDefragPool::<(), ()>::new(), None);
-    loop {
-        let (length, more) = cutting.next(&packet, &mut fragment).unwrap();
-        if let Ok(sliced) = SlicedPacket::from_ip(&fragment[HEADER..length]) {
-            joined = pool.process_sliced_packet(&sliced, (), ()).ok().flatten();
-        }
-        if !more {
-            break;
-        }
+    // Both versions have the offset and the flag in one word.
+    let is_ipv4 = packet[HEADER] >> 4 == 4;
+    let place = |packet: &[u8]| {
+        let word = usize::from(u16::from_be_bytes(
+            *packet[HEADER + if is_ipv4 { 6 } else { 42 }..].first_chunk().unwrap(),
+        ));
+        if is_ipv4 { ((word & 0x1fff) * 8, word & 0x2000 != 0) } else { (word & 0xfff8, word & 1 != 0) }
+    };
+    let ((start, is_followed), before, after) =
+        if is_ipv4 { (place(&packet), 20, 20) } else { ((0, false), 40, 48) };
+    let (mut fragment, mut joined, mut more) = (vec![0; mtu], Vec::new(), true);
+    while more {
+        let length;
+        (length, more) = cutting.next(&packet, &mut fragment).unwrap();
+        assert_eq!(place(&fragment), (start + joined.len(), more || is_followed));
+        joined.extend_from_slice(&fragment[HEADER + after..length]);
     }
-    // A packet that was a fragment already has no whole.
-    match joined {
-        Some(joined) => {
-            assert!(joined.payload == packet[HEADER + if packet[HEADER] >> 4 == 4 { 20 } else { 40 }..])
-        }
-        None => assert!(!input.patches.is_empty()),
-    }
+    assert!(joined == packet[HEADER + before..]);
 });

@@ -55,16 +55,35 @@ fn send(subnet: &mut Subnet<'_>, (from, to): (usize, usize), packet: &[u8]) -> V
 
 #[track_caller]
 fn assert_cut(fragments: &[Vec<u8>], whole: &[u8]) {
+    assert!(fragments.len() > 1);
+    if whole[0] >> 4 == 6 {
+        return assert_cut_as_ipv6(fragments, whole);
+    }
     let mut pool = IpDefragPool::<(), ()>::new();
     let joined = fragments.iter().filter_map(|fragment| {
         let sliced = SlicedPacket::from_ip(fragment).unwrap();
-        if let Some(header) = sliced.net.as_ref().unwrap().ipv4_ref().map(|it| it.header().to_header()) {
-            assert!(header.header_checksum == header.calc_header_checksum() && !header.dont_fragment);
-        }
+        let header = sliced.net.as_ref().unwrap().ipv4_ref().unwrap().header().to_header();
+        assert!(header.header_checksum == header.calc_header_checksum() && !header.dont_fragment);
         pool.process_sliced_packet(&sliced, (), ()).unwrap().map(|it| it.payload)
     });
-    assert!(joined.eq([&whole[if whole[0] >> 4 == 4 { 20 } else { 40 }..]]));
-    assert!(fragments.len() > 1);
+    assert!(joined.eq([&whole[20..]]));
+}
+
+/// By the masks of Linux's `net/ipv6.h`, since etherparse 0.19 reads the fragment header's flag from another bit.
+#[track_caller]
+fn assert_cut_as_ipv6(fragments: &[Vec<u8>], whole: &[u8]) {
+    let mut joined = whole[..40].to_vec();
+    for (index, fragment) in fragments.iter().enumerate() {
+        let word = |at: usize| usize::from(u16::from_be_bytes([fragment[at], fragment[at + 1]]));
+        assert_eq!((word(4), fragment[6], fragment[40]), (fragment.len() - 40, 44, whole[6]));
+        assert_eq!(
+            (word(42) & 0xfff8, word(42) & 7),
+            (joined.len() - 40, (index + 1 < fragments.len()).into())
+        );
+        assert_eq!((&fragment[7..40], &fragment[44..48]), (&whole[7..40], &fragments[0][44..48]));
+        joined.extend(&fragment[48..]);
+    }
+    assert!(joined == whole);
 }
 
 fn queue_pairs(host: &Host<'_>) -> usize {
