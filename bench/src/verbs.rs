@@ -94,8 +94,11 @@ pub(crate) struct Application {
 #[inline(always)]
 fn poll(pair: &mut QueuePair<Interposer, Reliable>, id: u64) -> Option<Buffer> {
     match pair.poll() {
-        Ok(Some(Completion { id: ended, outcome: Ok(Outcome::Done), buffer, .. })) if ended == id => buffer,
-        _ => panic!("request {id} has not completed"),
+        Ok(Some(Completion { id: ended, outcome: Ok(Outcome::Done), buffer, .. })) => {
+            assert!(ended == id);
+            buffer
+        }
+        _ => panic!("a request has not completed"),
     }
 }
 
@@ -146,7 +149,7 @@ fn step_verbs_buffer(Application { pair, orders, posted }: &mut Application) {
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn step_verbs_receive(Application { pair, posted, .. }: &mut Application) {
-    for id in *posted..*posted + BURST as u64 {
+    for _ in 0..BURST {
         let Ok(Some(Completion {
             id: ended,
             outcome: Ok(Outcome::Received(Message { length, .. })),
@@ -154,12 +157,12 @@ fn step_verbs_receive(Application { pair, posted, .. }: &mut Application) {
             ..
         })) = pair.poll()
         else {
-            panic!("receive {id} has not completed");
+            panic!("a receive has not completed");
         };
-        assert!(ended == id && length as usize == LENGTH);
-        assert!(pair.receive(id + BURST as u64, buffer).is_ok());
+        assert!(ended == *posted && length as usize == LENGTH);
+        *posted += 1;
+        assert!(pair.receive(ended + BURST as u64, buffer).is_ok());
     }
-    *posted += BURST as u64;
 }
 
 pub(crate) struct Verbs {

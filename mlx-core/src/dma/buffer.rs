@@ -2,6 +2,7 @@
 
 use core::fmt;
 use core::mem::ManuallyDrop;
+use core::num::NonZeroU32;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
@@ -19,7 +20,7 @@ pub struct Buffer {
     region: ManuallyDrop<Shared<Region>>,
     /// No other buffer has any cache line from here to the capacity.
     offset: usize,
-    capacity: u32,
+    capacity: NonZeroU32,
     len: u32,
 }
 
@@ -43,19 +44,20 @@ impl Buffer {
         let stride = stride(capacity, Error::check_range("the cache line", cache_line, 0, PAGE)?);
         Error::check_range("the number of buffers", count, 1, isize::MAX as usize / stride)?;
         let region = Region::new(platform, DmaKind::Packets, count * stride, "RDMA buffers")?;
-        let (region, capacity) = (Shared::new(platform, region)?, capacity as u32);
+        let (region, capacity) =
+            (Shared::new(platform, region)?, NonZeroU32::new(capacity as u32).unwrap_or(NonZeroU32::MIN));
         Ok((0..count).map(move |index| Self {
             region: ManuallyDrop::new(region.clone()),
             offset: index * stride,
             capacity,
-            len: capacity,
+            len: capacity.get(),
         }))
     }
 
     /// The most bytes that it can hold. A receive may fill them all.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.capacity as usize
+        self.capacity.get() as usize
     }
 
     /// Sets the length, which is what a request sends or reads. Bytes that it uncovers are zero.
@@ -70,7 +72,7 @@ impl Buffer {
     /// The same, but bytes that it uncovers hold what earlier messages left. Write them all before sending.
     #[inline]
     pub fn set_len_uncleared(&mut self, len: usize) -> Result<(), RdmaError> {
-        RdmaError::check_bounds(0, len as u64, self.capacity.into())?;
+        RdmaError::check_bounds(0, len as u64, self.capacity.get().into())?;
         self.len = len as u32;
         Ok(())
     }
@@ -112,13 +114,13 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn clean_all(&mut self, hal: &impl Hal) {
         // SAFETY: as above.
-        unsafe { hal.clean(self.first(self.capacity)) }
+        unsafe { hal.clean(self.first(self.capacity.get())) }
     }
 
     /// The card has written that many bytes.
     #[inline(always)]
     pub(crate) fn note_received(&mut self, hal: &impl Hal, bytes: u32) {
-        self.len = bytes.min(self.capacity);
+        self.len = bytes.min(self.capacity.get());
         self.invalidate(hal);
     }
 

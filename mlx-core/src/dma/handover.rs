@@ -109,8 +109,9 @@ impl<T, S> Giver<T, S> {
     /// The record at the head, unless the taker has as many as the capacity.
     #[inline(always)]
     pub(crate) fn vacancy(&mut self) -> Option<Vacancy<'_, T, S>> {
-        let head = self.head();
-        (self.limit(u32::MAX).wrapping_sub(head) as i32 > 0).then_some(Vacancy(self, head))
+        let (head, between) = (self.head(), &*self.0.between);
+        let given = head.wrapping_sub(between.tail.load(Acquire));
+        (given < between.capacity.load(Relaxed)).then_some(Vacancy(self, head))
     }
 
     /// # Safety

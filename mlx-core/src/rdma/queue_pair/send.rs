@@ -70,7 +70,7 @@ pub(crate) fn both_fences(one: Fence, other: Fence) -> Fence {
     }
 }
 
-/// Why a request is refused, in a form that the compiler can tell from success without looking.
+/// Why a request is refused.
 enum Lack {
     Room,
     Atomics,
@@ -98,8 +98,8 @@ pub(crate) struct Sends {
     /// An alias of the one that `records` keeps.
     pub(crate) ring: Ring,
     pub(crate) number: u32,
-    /// The second word of a control segment that has only that number.
-    named: u32,
+    /// The doorbell of a control segment that has only that number.
+    named: u64,
     records: Giver<Record, Common>,
     after: u32,
     /// The position of a request that must wait for the one before it, once it is written, and for what.
@@ -283,7 +283,7 @@ impl Sends {
             Target::Datagram(_) if bytes > self.longest_datagram.into() => return Err(Lack::Mtu(bytes)),
             _ => {}
         }
-        let blocks = writer::blocks(head.segments() + segments) as u8;
+        let blocks = writer::blocks(head.segments() + segments) as u32;
         if !self.has_room(at, blocks) {
             return Err(Lack::Room);
         }
@@ -320,7 +320,7 @@ impl Sends {
     ) -> Result<(), RdmaError> {
         let segments = 1 + parts.iter().map(|part| part.len() / SEGMENT_SIZE).sum::<usize>();
         RdmaError::check_count("segments in a request", segments as u64, self.most_segments as u64)?;
-        let blocks = writer::blocks(segments) as u8;
+        let blocks = writer::blocks(segments) as u32;
         if !self.has_room(at, blocks) {
             return Err(self.refusal(Lack::Room));
         }
@@ -340,8 +340,8 @@ impl Sends {
     }
 
     #[inline(always)]
-    fn has_room(&mut self, at: &Cursor, blocks: u8) -> bool {
-        let end = at.head.wrapping_add(blocks.into());
+    fn has_room(&mut self, at: &Cursor, blocks: u32) -> bool {
+        let end = at.head.wrapping_add(blocks);
         at.limit.wrapping_sub(end) as i32 >= 0 || {
             core::hint::cold_path();
             self.make_room(end)
@@ -367,10 +367,15 @@ impl Sends {
     }
 
     #[cold]
+    fn failure(&self) -> Option<QueueError> {
+        self.records.end().common().failure.try_lock().and_then(|failure| *failure)
+    }
+
+    /// Inlined, so that the compiler sees that a refusal is no success, and need not test for one again.
+    #[inline(always)]
     fn refusal(&self, lack: Lack) -> RdmaError {
-        let failure = || self.records.end().common().failure.try_lock().and_then(|failure| *failure);
         match lack {
-            Lack::Room => failure().map_or(RdmaError::Full, RdmaError::Queue),
+            Lack::Room => self.failure().map_or(RdmaError::Full, RdmaError::Queue),
             Lack::Atomics => RdmaError::NoAtomics,
             Lack::Queue => RdmaError::BadAddress("an SRQ's number has 24 bits"),
             Lack::Mtu(count) => {
@@ -381,11 +386,11 @@ impl Sends {
 
     /// For a request whose room has been checked.
     #[inline(always)]
-    fn record(&mut self, at: &mut Cursor, id: u64, kind: Kind, blocks: u8) -> &mut Record {
+    fn record(&mut self, at: &mut Cursor, id: u64, kind: Kind, blocks: u32) -> &mut Record {
         let position = at.head;
-        let mut continues = |later: u8| {
+        let mut continues = |later: u32| {
             // SAFETY: `has_room` found these blocks free.
-            unsafe { self.records.vacant_at(position.wrapping_add(later.into())) }.kind = Kind::Continuation;
+            unsafe { self.records.vacant_at(position.wrapping_add(later)) }.kind = Kind::Continuation;
         };
         // The compiler would unroll a plain loop, at a cost to the requests of two blocks.
         match blocks {
@@ -395,8 +400,8 @@ impl Sends {
         }
         // SAFETY: as above.
         let record = unsafe { self.records.vacant_at(position) };
-        (record.id, record.after, record.blocks, record.kind) = (id, at.after, blocks, kind);
-        at.head = position.wrapping_add(blocks.into());
+        (record.id, record.after, record.blocks, record.kind) = (id, at.after, blocks as u8, kind);
+        at.head = position.wrapping_add(blocks);
         at.after = match kind {
             Kind::Silent => at.after,
             Kind::SilentlySending => at.after | BUFFER_BETWEEN,
@@ -446,7 +451,7 @@ impl Sends {
     pub(crate) fn commit(&mut self, at: Cursor) {
         self.after = at.after;
         let silent = u32::from((at.head as u16).wrapping_sub(at.after as u16));
-        if silent | at.after & BUFFER_BETWEEN > self.most_silent {
+        if !at.last.signalled() && silent | at.after & BUFFER_BETWEEN > self.most_silent {
             self.amend(at.last.index().into(), |control| control.set_signalled(true));
             self.after = (at.head as u16).into();
         }
@@ -487,9 +492,9 @@ impl Sends {
 
     /// Takes requests, now that the card does.
     pub(crate) fn open(&mut self) {
-        let [_, named, ..]: [u32; 4] =
+        let [named, _]: [u64; 2] =
             zerocopy::transmute!(*{ ControlSegment::ZERO }.set_queue_number(self.number));
-        self.named = named;
+        self.named = u64::from_be(named);
         let end = self.records.end();
         end.common().failure.try_lock().into_iter().for_each(|mut failure| *failure = None);
         end.set_capacity(end.len());

@@ -85,12 +85,13 @@ impl<'a> Writer<'a> {
 
     /// Writes the control segment: `control`, with the place and size of the request, and the queue that `named` names.
     #[inline(always)]
-    pub(super) fn finish(self, control: &mut ControlSegment, named: u32) -> ControlSegment {
+    pub(super) fn finish(self, control: &mut ControlSegment, named: u64) -> ControlSegment {
         control.set_index(self.position as u16).set_segments(self.segments as u8);
-        let [first, second, third, fourth]: [u32; 4] = zerocopy::transmute!(*control);
-        let words = [first, second | named, third, fourth];
-        self.first.write_bytes::<0, SEGMENT_SIZE>(zerocopy::transmute!(words));
-        zerocopy::transmute!(words)
+        let [doorbell, flags]: [u64; 2] = zerocopy::transmute!(*control);
+        let doorbell = (u64::from_be(doorbell) | named).to_be();
+        self.first.write_bytes::<0, 8>(doorbell.to_ne_bytes());
+        self.first.write_bytes::<8, 8>(flags.to_ne_bytes());
+        zerocopy::transmute!([doorbell, flags])
     }
 }
 
