@@ -133,8 +133,11 @@ impl Receives {
             return Err(Refused { error: RdmaError::Full, returned: buffer });
         };
         if let (1, [span]) = (self.stride, spans)
-            && let Some(only) = span.segment()
+            && (buffer.is_some() || span.length != 0)
         {
+            // No buffer has a capacity of 0, which the card would take for 2 GiB.
+            let mut only = DataSegment::ZERO;
+            only.set_byte_count(span.length).set_lkey(span.key).set_addr(span.address);
             self.ring.slot(vacancy.position()).write(only);
         } else {
             let entry = if self.shape.linked { vacancy.record().entry.into() } else { vacancy.position() };

@@ -8,7 +8,7 @@ use mlx_regs::completion::CompletionOpcode;
 use super::completion::Landing;
 use super::receive::Shape;
 use crate::dma::handover::Taker;
-use crate::dma::{Platform, PrivateSlice, Region};
+use crate::dma::{Platform, PrivateBox, PrivateSlice, Region};
 use crate::hal::{DmaKind, Hal};
 use crate::queue::Entry;
 use crate::rdma::{Buffer, Completion, Failure, Gid, Message, Origin, Outcome};
@@ -38,7 +38,7 @@ pub(crate) struct Received {
     by_entry: Option<PrivateSlice<Option<Posted>>>,
     sorted: u32,
     /// A network header for each place, so that the caller's memory gets only the datagram.
-    headers: Option<Region>,
+    headers: Option<PrivateBox<Region>>,
     /// The [kind](Entry::kind) of a message that has only its length to tell. No datagram is one.
     usual: u32,
     roce: bool,
@@ -50,6 +50,10 @@ impl Received {
         let sorted = if shape.linked { shape.places() * size_of::<Option<Posted>>() } else { 0 };
         MemoryNeeds::coherent(if shape.datagrams { shape.places() * HEADER } else { 0 })
             .plus(MemoryNeeds::private(sorted, shape.linked as usize))
+            .plus(MemoryNeeds::private(
+                size_of::<Region>() * shape.datagrams as usize,
+                shape.datagrams as usize,
+            ))
     }
 
     pub(super) fn new(
@@ -59,8 +63,12 @@ impl Received {
         roce: bool,
     ) -> Result<Self, Error> {
         let places = shape.places();
-        let headers =
-            || Region::new(platform, DmaKind::Coherent, places * HEADER, "the headers of datagrams");
+        let headers = || {
+            PrivateBox::new(
+                platform,
+                Region::new(platform, DmaKind::Coherent, places * HEADER, "the headers of datagrams")?,
+            )
+        };
         Ok(Self {
             records,
             by_entry: shape.linked.then(|| PrivateSlice::from_fn(platform, places, |_| None)).transpose()?,
@@ -73,7 +81,7 @@ impl Received {
     }
 
     pub(super) fn headers_address(&self) -> u64 {
-        self.headers.as_ref().map_or(0, Region::address)
+        self.headers.as_deref().map_or(0, Region::address)
     }
 
     /// Retires the receive that `entry` completes, for that queue pair. If it cannot be true, nothing changes.
@@ -102,7 +110,25 @@ impl Received {
         })
     }
 
-    /// The same, if it tells of a message and can be true. `linked` is whether this is a list.
+    /// The same, for a message that has only its length to tell, and can be true. `linked` is whether this is a list.
+    #[inline(always)]
+    pub(crate) fn complete_usual(
+        &mut self,
+        hal: &impl Hal,
+        entry: Entry<'_>,
+        queue_pair: u32,
+        linked: bool,
+    ) -> Option<Completion> {
+        if entry.kind() != self.usual {
+            return None;
+        }
+        let length = entry.bytes();
+        let message = Message { length, immediate: None, invalidated: None, queue_pair, origin: None };
+        let (id, buffer) = self.retire(hal, linked.then_some(entry.counter()), length)?;
+        Some(Completion::new(id, Ok(Outcome::Received(message)), buffer))
+    }
+
+    /// And for any message.
     #[inline(always)]
     pub(crate) fn complete_message(
         &mut self,
@@ -111,19 +137,6 @@ impl Received {
         queue_pair: u32,
         linked: bool,
     ) -> Option<Completion> {
-        // The usual message has its own copy of the rest, so that it pays for nothing else.
-        if entry.kind() == self.usual {
-            let message = Message {
-                length: entry.bytes(),
-                immediate: None,
-                invalidated: None,
-                queue_pair,
-                origin: None,
-            };
-            let (id, buffer) = self.retire(hal, linked.then_some(entry.counter()), message.length)?;
-            return Some(Completion::new(id, Ok(Outcome::Received(message)), buffer));
-        }
-        core::hint::cold_path();
         if !is_message(entry) {
             return None;
         }

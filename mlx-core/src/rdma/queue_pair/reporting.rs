@@ -63,6 +63,13 @@ impl<H: Hal> UntypedQueuePair<H> {
             return Ok(Some(named(completion)));
         }
         if let Some(received) = &mut own.received
+            && let Some(completion) = received.complete_usual(hal, entry, pair.sends.number, false)
+        {
+            own.completions.pass(hal, entry.end());
+            return Ok(Some(named(completion)));
+        }
+        core::hint::cold_path();
+        if let Some(received) = &mut own.received
             && let Some(completion) = received.complete_message(hal, entry, pair.sends.number, false)
         {
             own.completions.pass(hal, entry.end());

@@ -127,6 +127,18 @@ impl<'a, S> Request<'a, S> {
         Self { head, data, service: PhantomData }
     }
 
+    /// Calls `post`, of which the two usual layouts each get a copy with constant offsets. That matters only where
+    /// the operation is chosen at run time.
+    #[inline(always)]
+    pub(crate) fn by_layout<R>(self, post: impl FnOnce(Self) -> R) -> R {
+        let head = self.head;
+        match head.target {
+            Target::Peer => post(Self { head: Head { target: Target::Peer, ..head }, ..self }),
+            Target::Memory(to) => post(Self { head: Head { target: Target::Memory(to), ..head }, ..self }),
+            _ => post(self),
+        }
+    }
+
     /// The number that its completion carries. The default is 0.
     #[inline(always)]
     pub fn id(mut self, id: u64) -> Self {

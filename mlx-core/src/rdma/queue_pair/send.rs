@@ -98,7 +98,7 @@ pub(crate) struct Sends {
     /// An alias of the one that `records` keeps.
     pub(crate) ring: Ring,
     pub(crate) number: u32,
-    /// The doorbell of a control segment that has only that number.
+    /// The first half of a control segment that has only that number, as it is in memory.
     named: u64,
     records: Giver<Record, Common>,
     after: u32,
@@ -190,22 +190,6 @@ impl Sends {
         request: Request<'_, S>,
     ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
         let Request { head, data, .. } = request;
-        // Where the operation is chosen at run time, this lets the two usual layouts each have constant offsets.
-        match head.target {
-            Target::Peer => self.push_data(hal, at, Head { target: Target::Peer, ..head }, data),
-            Target::Memory(to) => self.push_data(hal, at, Head { target: Target::Memory(to), ..head }, data),
-            _ => self.push_data(hal, at, head, data),
-        }
-    }
-
-    #[inline(always)]
-    fn push_data(
-        &mut self,
-        hal: &impl Hal,
-        at: &mut Cursor,
-        head: Head<'_>,
-        data: Data<'_>,
-    ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
         let (header, reading) = (head.segments(), head.opcode == SendOpcode::RDMA_READ);
         let kind = match head.target {
             Target::Word { .. } => Kind::Atomic,
@@ -494,7 +478,7 @@ impl Sends {
     pub(crate) fn open(&mut self) {
         let [named, _]: [u64; 2] =
             zerocopy::transmute!(*{ ControlSegment::ZERO }.set_queue_number(self.number));
-        self.named = u64::from_be(named);
+        self.named = named;
         let end = self.records.end();
         end.common().failure.try_lock().into_iter().for_each(|mut failure| *failure = None);
         end.set_capacity(end.len());

@@ -92,14 +92,19 @@ impl<H: Hal> UntypedQueuePair<H> {
         &mut self,
         request: Request<'_, S>,
     ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
-        let (pair, hal) = (&mut *self.pair, &*self.hal);
-        if let Err(error) = pair.domain.function.check_open() {
-            return Err(Refused { error: error.into(), returned: request.data.into_buffer() });
-        }
-        let mut cursor = pair.sends.cursor();
-        pair.sends.push(hal, &mut cursor, request)?;
-        pair.ring(hal, cursor, true);
-        Ok(())
+        request.by_layout(
+            #[inline(always)]
+            |request| {
+                let (pair, hal) = (&mut *self.pair, &*self.hal);
+                if let Err(error) = pair.domain.function.check_open() {
+                    return Err(Refused { error: error.into(), returned: request.data.into_buffer() });
+                }
+                let mut cursor = pair.sends.cursor();
+                pair.sends.push(hal, &mut cursor, request)?;
+                pair.ring(hal, cursor, true);
+                Ok(())
+            },
+        )
     }
 
     #[inline(always)]
@@ -123,7 +128,10 @@ impl<H: Hal> UntypedBatch<'_, H> {
         &mut self,
         request: Request<'_, S>,
     ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
-        self.pair.sends.push(self.hal, &mut self.cursor, request)
+        request.by_layout(
+            #[inline(always)]
+            |request| self.pair.sends.push(self.hal, &mut self.cursor, request),
+        )
     }
 
     /// Adds a request whose segments after the control segment are `parts`, each of whole segments.

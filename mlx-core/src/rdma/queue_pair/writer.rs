@@ -88,7 +88,7 @@ impl<'a> Writer<'a> {
     pub(super) fn finish(self, control: &mut ControlSegment, named: u64) -> ControlSegment {
         control.set_index(self.position as u16).set_segments(self.segments as u8);
         let [doorbell, flags]: [u64; 2] = zerocopy::transmute!(*control);
-        let doorbell = (u64::from_be(doorbell) | named).to_be();
+        let doorbell = doorbell | named;
         self.first.write_bytes::<0, 8>(doorbell.to_ne_bytes());
         self.first.write_bytes::<8, 8>(flags.to_ne_bytes());
         zerocopy::transmute!([doorbell, flags])
