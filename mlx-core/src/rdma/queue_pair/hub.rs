@@ -267,7 +267,7 @@ impl Hub {
 }
 
 impl Locked<'_> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(&mut self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
         let State { completions, members, counted, .. } = &mut *self.state;
         let Some(entry) = completions.ahead(hal, 0) else {
@@ -489,7 +489,7 @@ impl Poller {
         Ok(Self(HubHandle { hub, id: completions.id(), keeps_alive: lease.another_use() }))
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn poll(&self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
         self.0.hub.try_lock().map_or(Ok(None), |mut locked| locked.poll(hal))
     }

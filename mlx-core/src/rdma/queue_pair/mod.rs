@@ -149,7 +149,7 @@ impl<H: Hal, S, T> QueuePair<H, S, T> {
     }
 
     /// Offers `sink` for the next message. Post some before connecting, so that none comes too early.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn receive<'a>(
         &mut self,
         id: u64,
@@ -181,7 +181,7 @@ impl<H: Hal, T> QueuePair<H, Datagram, T> {
 
 impl<H: Hal, S> QueuePair<H, S, Ready> {
     /// Hands one request to the card. A refusal gives its buffer back.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post(&mut self, request: Request<'_, S>) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
         self.untyped.post(request)
     }
@@ -193,7 +193,7 @@ impl<H: Hal, S> QueuePair<H, S, Ready> {
     }
 
     /// The next request or receive that has completed, if one has.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn poll(&mut self) -> Result<Option<Completion>, QueueError> {
         self.untyped.poll()
     }
@@ -230,7 +230,7 @@ pub struct Batch<'a, H: Hal, S>(pub(super) UntypedBatch<'a, H>, PhantomData<S>);
 
 impl<H: Hal, S> Batch<'_, H, S> {
     /// Adds a request. If it is refused, the earlier ones still go.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post(&mut self, request: Request<'_, S>) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
         self.0.post(request)
     }

@@ -90,7 +90,7 @@ impl Receives {
     }
 
     /// Writes a receive, and returns how many have ever been posted, which wraps. The card is not told yet.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn push(
         &mut self,
         hal: &impl Hal,

@@ -182,7 +182,7 @@ impl Sends {
     }
 
     /// Writes a request. The card is not told yet.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn push<S>(
         &mut self,
         hal: &impl Hal,
@@ -252,7 +252,7 @@ impl Sends {
     }
 
     /// `body` writes the data, in that many segments, which fit a request.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn write(
         &mut self,
         at: &mut Cursor,

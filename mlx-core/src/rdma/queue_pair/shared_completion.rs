@@ -74,7 +74,7 @@ impl<H: Hal> SharedCompletionQueue<H> {
     ///
     /// [`QueueError::Corrupt`] is about one entry, which is passed over. So are the later ones of the queue
     /// pair that it names, until that is reset.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn poll(&self) -> Result<Option<Completion>, QueueError> {
         self.poller.poll(&*self.hal)
     }

@@ -68,7 +68,7 @@ pub(crate) enum Receiving {
 }
 
 impl<H: Hal> UntypedQueuePair<H> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn receive(
         &mut self,
         id: u64,
@@ -87,7 +87,7 @@ impl<H: Hal> UntypedQueuePair<H> {
         Err(Refused { error, returned: sink.0.into_buffer() })
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn post<S>(
         &mut self,
         request: Request<'_, S>,
@@ -123,7 +123,7 @@ pub(crate) struct UntypedBatch<'a, H: Hal> {
 }
 
 impl<H: Hal> UntypedBatch<'_, H> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn post<S>(
         &mut self,
         request: Request<'_, S>,
@@ -141,7 +141,7 @@ impl<H: Hal> UntypedBatch<'_, H> {
 }
 
 impl<H: Hal> Drop for UntypedBatch<'_, H> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
         self.pair.end_batch(self.hal, self.cursor.head, self.cursor.after);
     }
