@@ -12,12 +12,15 @@ use libfuzzer_sys::fuzz_target;
 use mlx_core::dma::{Burst, Packet, Pool, PoolConfig};
 use mlx_core::eswitch::{SwitchConfig, VportConfig};
 use mlx_core::ethernet::{
-    Filter, ReceiveConfig, ReceiveQueue, Rewrite, RssConfig, RssGroup, Rule, RuleHandle, SendConfig, SendQueue,
+    Filter, ReceiveConfig, ReceiveQueue, Rewrite, RssConfig, RssGroup, Rule, RuleHandle, SendConfig,
+    SendQueue,
 };
 use mlx_core::regs::Status;
 use mlx_core::regs::init::HealthSyndrome;
 use mlx_core::regs::opcode::DeliveryStatus;
-use mlx_core::{CompletionConfig, CompletionQueue, Device, Error, EventQueue, EventQueueConfig, Operation, Vport};
+use mlx_core::{
+    CompletionConfig, CompletionQueue, Device, Error, EventQueue, EventQueueConfig, Operation, Vport,
+};
 use mlx_fuzz::traffic::{Asked, Recipe};
 use mlx_fuzz::{Patch, pick};
 use mlx_sim::{Card, Fault, Moment, Profile, SimHal};
@@ -59,23 +62,49 @@ enum Action {
 
 #[derive(Arbitrary, Clone, Copy, Debug)]
 enum Control {
-    SendQueue { offloads: bool, reporting: u8 },
-    ReceiveQueue { lro: bool, inputs: Option<u8>, reporting: u8 },
+    SendQueue {
+        offloads: bool,
+        reporting: u8,
+    },
+    ReceiveQueue {
+        lro: bool,
+        inputs: Option<u8>,
+        reporting: u8,
+    },
     EventQueue,
     CompletionQueue,
     Group,
-    Steer { to_group: bool, promiscuous: bool },
-    Rule { port: u8, priority: u8, counted: bool },
+    Steer {
+        to_group: bool,
+        promiscuous: bool,
+    },
+    Rule {
+        port: u8,
+        priority: u8,
+        counted: bool,
+    },
     /// Some of them the same, and every other one with a rewrite.
-    Rules { first_port: u8, count: u8, priority: u8 },
+    Rules {
+        first_port: u8,
+        count: u8,
+        priority: u8,
+    },
     RuleCounters,
     Mtu(u16),
     Loopback(bool),
     Counters,
     Settle,
-    Switch { representors: bool, hold_host: bool },
+    Switch {
+        representors: bool,
+        hold_host: bool,
+    },
     Functions(u8),
-    Vport { number: u8, vlan: Option<u8>, trusted: bool, megabits: u8 },
+    Vport {
+        number: u8,
+        vlan: Option<u8>,
+        trusted: bool,
+        megabits: u8,
+    },
     SendTo(i8),
     FollowSwitch,
     RecoverDevice,
@@ -316,8 +345,12 @@ impl Run {
             Control::Rules { first_port, count, priority } => {
                 let (queue, mut added) = (first!(&*things, Rx)?, Vec::new());
                 let batch = (0..u16::from(count % 40)).map(|number| {
-                    let rule = Rule::new().udp().destination_port(u16::from(first_port) + number / 3).priority(priority % 8);
-                    let rewrite = if number % 2 == 0 { Rewrite::new() } else { Rewrite::new().source_port(1) };
+                    let rule = Rule::new()
+                        .udp()
+                        .destination_port(u16::from(first_port) + number / 3)
+                        .priority(priority % 8);
+                    let rewrite =
+                        if number % 2 == 0 { Rewrite::new() } else { Rewrite::new().source_port(1) };
                     (queue, rule.counted(true).rewrite(rewrite))
                 });
                 let _whole = finish(card, device.add_rules(batch, |rule| added.push(rule)), steps);
@@ -342,7 +375,10 @@ impl Run {
             }
             // On a DPU, through the register that stands for the host's driver.
             Control::Functions(count) => match card.host() {
-                Some(host) => return Some(host.write_config(0xfd, &[count % 4])),
+                Some(host) => {
+                    host.write_config(0xfd, &[count % 4]);
+                    return Some(());
+                }
                 None => return Some(run!(device.set_virtual_functions((count % 4).into()))),
             },
             Control::Vport { number, vlan, trusted, megabits } => {

@@ -24,6 +24,8 @@ use pcap_file::pcap::PcapReader;
 
 use self::rig::{Host, Subnet, ip, ipv6, packet};
 
+type Connection = (ConnectionId, QueuePair<SimHal, Reliable>);
+
 const PORT: u16 = 7174;
 const IPOIB_KEY: u32 = 0xb1b;
 
@@ -142,10 +144,7 @@ fuzz_target!(|input: Input| {
 });
 
 /// Makes one of each kind of exchange, and returns the way to the second host and the queue pairs.
-fn behave(
-    subnet: &mut Subnet<'_>,
-    connected: bool,
-) -> (Route, Vec<(ConnectionId, QueuePair<SimHal, Reliable>)>) {
+fn behave(subnet: &mut Subnet<'_>, connected: bool) -> (Route, Vec<Connection>) {
     subnet.come_up();
     let config = IpoibConfig::new().depth(16).connections(2);
     subnet.create_interfaces(|_| if connected { config.connected(4096) } else { config });

@@ -45,7 +45,8 @@ fn run(bench: &mut Modelled, input: &Input) {
     let rules = rules.map(|rule| device.add_rule(&rx, rule).wait(delay).unwrap());
     // Where the card can, these look inside tunnels, and rewrite a port to what it was.
     let same_port = Rule::new().udp().destination_port(9).rewrite(Rewrite::new().destination_port(9));
-    let further = [same_port, Rule::new().inner(Rule::new().tcp())].map(|rule| device.add_rule(&rx, rule).wait(delay));
+    let further =
+        [same_port, Rule::new().inner(Rule::new().tcp())].map(|rule| device.add_rule(&rx, rule).wait(delay));
 
     let (mut sequence, mut sent) = (u32::MAX - 2000, Vec::new());
     for recipe in input.frames.iter().take(DEPTH) {

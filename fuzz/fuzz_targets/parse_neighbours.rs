@@ -9,6 +9,8 @@ mod ethernet {
     pub(crate) mod checksum;
     pub(crate) mod discovery;
     pub(crate) mod headers;
+
+    const HEADER: usize = 14;
 }
 #[path = "../../mlx-core/src/rdma/address/neighbours/wire.rs"]
 mod wire;
@@ -34,7 +36,10 @@ struct Input {
 }
 
 fn seal(packet: &mut [u8]) {
-    let Some(length) = packet.get(4..6).map(|bytes| usize::from(u16::from_be_bytes([bytes[0], bytes[1]]))) else { return };
+    let Some(length) = packet.get(4..6).map(|bytes| usize::from(u16::from_be_bytes([bytes[0], bytes[1]])))
+    else {
+        return;
+    };
     let Some(packet) = packet.get_mut(..40 + length).filter(|_| length >= 4) else { return };
     packet[42..44].fill(0);
     let sum = ethernet::checksum::sum(&packet[8..]) + length as u64 + 58;
@@ -42,10 +47,17 @@ fn seal(packet: &mut [u8]) {
 }
 
 fuzz_target!(|input: Input| {
-    let [own, other] = input.ips.map(|ip| if input.is_ipv4 { [ip[0], ip[1], ip[2], ip[3]].into() } else { IpAddr::from(ip) });
+    let [own, other] = input
+        .ips
+        .map(|ip| if input.is_ipv4 { [ip[0], ip[1], ip[2], ip[3]].into() } else { IpAddr::from(ip) });
     let (vlan, mac) = (input.vlan & 0xfff, MacAddress([2, 0, 0, 0, 0, 1]));
     let mut frame = wire::frame(vlan, (own, mac), other, input.is_answer.then_some(mac)).to_vec();
-    let written = wire::Heard { vlan, station: (own, mac), wanted: (!input.is_answer).then_some(other), overrides: true };
+    let written = wire::Heard {
+        vlan,
+        station: (own, mac),
+        wanted: (!input.is_answer).then_some(other),
+        overrides: true,
+    };
     assert_eq!(wire::parse(&frame), (!own.is_multicast()).then_some(written));
 
     frame.extend(input.tail);

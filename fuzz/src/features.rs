@@ -97,7 +97,8 @@ fn use_switch<H: Hal>(card: &Card, device: &mut Device<H>, errors: &mut Errors) 
         let end = (MacAddress([2; 6]), Ipv4Addr::LOCALHOST);
         if let Some(tunnel) = errors.note(device.create_tunnel(Vxlan::new(1, end, end)).wait(delay)) {
             let rule = Rule::new().source_vport(Vport::UPLINK).push_vlan(7, 0).counted(true);
-            let _rule = errors.note(device.add_rule(Outlet::from(&tunnel).mirror(Vport::HOST), rule).wait(delay));
+            let _rule =
+                errors.note(device.add_rule(Outlet::from(&tunnel).mirror(Vport::HOST), rule).wait(delay));
         }
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use arbitrary::Arbitrary;
 use mlx_core::rdma::{
-    Access, AddressConfig, Buffer, SharedCompletionConfig, SharedCompletionQueue, Completion, DatagramAddress, Domain, Idle, LocalAddress, QueuePair,
-    QueuePairConfig, RdmaError, Refused, RemoteRegion, Request, Service, SharedReceiveConfig,
-    SharedReceiveQueue,
+    Access, AddressConfig, Buffer, Completion, DatagramAddress, Domain, Idle, LocalAddress, QueuePair,
+    QueuePairConfig, RdmaError, Refused, RemoteRegion, Request, Service, SharedCompletionConfig,
+    SharedCompletionQueue, SharedReceiveConfig, SharedReceiveQueue,
 };
 use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::work_request::ControlSegment;
@@ -48,12 +48,17 @@ enum Action {
 
 #[derive(Arbitrary, Debug)]
 enum Work {
-    Inline { length: u16, signalled: bool },
+    Inline {
+        length: u16,
+        signalled: bool,
+    },
     Send,
     Read,
     Add,
     /// Takes the key's buffer back if it can, and else recalls it, or lends one.
-    Loan { signalled: bool },
+    Loan {
+        signalled: bool,
+    },
 }
 
 struct Run<S> {
@@ -137,7 +142,8 @@ fn reliable(host: &mut Host, input: &Input) {
 }
 
 fn datagrams(host: &mut Host, input: &Input) {
-    let open = |host: &mut Host, idle| host.device.activate(idle).wait(&mut host.card.delay()).map_err(Error::from);
+    let open =
+        |host: &mut Host, idle| host.device.activate(idle).wait(&mut host.card.delay()).map_err(Error::from);
     drive(host, input, QueuePairConfig::datagram(1), open, |pair, work, buffer, id| {
         let to: &DatagramAddress = &pair.destination(pair.endpoint()).unwrap();
         let request = match (work, buffer) {
@@ -285,9 +291,10 @@ impl<S> Run<S> {
     fn poll(&mut self) {
         let polls = match (&self.queue, &mut self.shared) {
             (Some(queue), _) => [queue.poll(), queue.poll()],
-            (None, shared) => {
-                [self.pair.as_mut().map_or(Ok(None), QueuePair::poll), shared.as_mut().map_or(Ok(None), SharedReceiveQueue::poll)]
-            }
+            (None, shared) => [
+                self.pair.as_mut().map_or(Ok(None), QueuePair::poll),
+                shared.as_mut().map_or(Ok(None), SharedReceiveQueue::poll),
+            ],
         };
         for polled in polls {
             match polled {

@@ -62,7 +62,8 @@ extern "C" fn firmware_main(_stage: usize) -> ! {
     // SAFETY: `machine` describes this machine, and nothing else uses its bus.
     let [card] = unwrap!(unsafe { board(&DMA, &PRIVATE).scan(&mut delay) });
     let mut device = unwrap!(Device::open(unwrap!(card.open(&[])), CONFIG).wait(&mut delay));
-    let (mut switch, mut has_ended) = (unwrap!(VirtualSwitch::start(&mut device, OVERLAY).wait(&mut delay)), false);
+    let (mut switch, mut has_ended) =
+        (unwrap!(VirtualSwitch::start(&mut device, OVERLAY).wait(&mut delay)), false);
     info!("the switch is ready");
     while !has_ended {
         let report = |Ended { flow, in_software, in_card }| {
