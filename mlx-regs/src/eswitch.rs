@@ -39,31 +39,6 @@ layouts! {
         0x08 [15:0] esw_sf_base_id: u16,
     }
 
-    /// What the card can pace and schedule.
-    struct SchedulingCapabilities("qos_cap", 0x100 bytes) {
-        0x00 [31] packet_pacing: bool,
-        0x00 [30] esw_scheduling: bool,
-        0x00 [29] esw_bw_share: bool,
-        0x00 [28] esw_rate_limit: bool,
-        0x00 [26] packet_pacing_burst_bound: bool,
-        0x00 [25] packet_pacing_typical_size: bool,
-        0x00 [23] nic_sq_scheduling: bool,
-        0x00 [22] nic_bw_share: bool,
-        0x00 [21] nic_rate_limit: bool,
-        0x00 [20] packet_pacing_uid: bool,
-        0x00 [19:16] log_esw_max_sched_depth: u8,
-        0x04 [20:16] log_max_qos_nic_queue_group: u8,
-        0x08 [31:0] packet_pacing_max_rate: u32,
-        0x0c [31:0] packet_pacing_min_rate: u32,
-        0x10 [15:0] packet_pacing_rate_table_size: u16,
-        /// A bit for each [`SchedulerType`].
-        0x14 [31:16] esw_element_type: u16,
-        /// A bit for each kind of arbiter. Bit 0 is deficit-weighted round robin.
-        0x14 [15:0] esw_tsar_type: u16,
-        0x18 [15:0] max_qos_para_vport: u16,
-        0x1c [31:0] max_tsar_bw_share: u32,
-    }
-
     /// Asks about the functions of a DPU's host.
     struct QueryHostFunctions("query_esw_functions_in", 0x10 bytes) {
         0x00 [31:16] opcode: Opcode,

@@ -2,7 +2,8 @@
 
 use mlx_regs::actions::SwitchTableCapabilities;
 use mlx_regs::capability::{CapabilityPage, FlowTableCapabilities, QueryCapabilities};
-use mlx_regs::eswitch::{SchedulerType, SchedulingCapabilities, SwitchCapabilities};
+use mlx_regs::diagnostic::SchedulingCapabilities;
+use mlx_regs::eswitch::{SchedulerType, SwitchCapabilities};
 use mlx_regs::steering::FlowTableType;
 
 use super::forwarding::LAST_LEVEL;

@@ -54,11 +54,13 @@ fn names(completions: &[Completion]) -> Vec<(Option<u64>, u64)> {
 #[test]
 fn three_hundred_connections_echo_through_one_small_queue_and_leave_one_by_one() {
     on_each_link(|rig| {
+        // On RoCE, the address has queues of its own for ARP.
+        let others = rig.b.count(ObjectKind::CompletionQueue);
         let queue = rig.b.completions(SharedCompletionConfig::new(32, 8));
         let mut shared = rig.b.receives_on(&queue, 8);
         let config = SMALL.shared_receives(&shared).complete_on(&queue);
         let mut connections: Vec<_> = (0..300).map(|slot| rig.served(config.cookie(slot))).collect();
-        assert_eq!(rig.b.count(ObjectKind::CompletionQueue), 1);
+        assert_eq!(rig.b.count(ObjectKind::CompletionQueue), others + 1);
         assert_eq!(connections[0].1.poll().unwrap_err(), QueueError::CompletesElsewhere);
         assert_eq!(shared.poll().unwrap_err(), QueueError::CompletesElsewhere);
 

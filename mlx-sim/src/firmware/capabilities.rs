@@ -11,7 +11,8 @@ use mlx_regs::capability::{
     CapabilityPage, EthernetCapabilities, FlowTableCapabilities, GeneralCapabilities, InlineRequirement,
     QueryCapabilities, SetCapabilities, SteeringCapabilities,
 };
-use mlx_regs::eswitch::{SchedulingCapabilities, SwitchCapabilities};
+use mlx_regs::diagnostic::SchedulingCapabilities;
+use mlx_regs::eswitch::SwitchCapabilities;
 use mlx_regs::transport::AtomicCapabilities;
 use mlx_regs::{Layout, Status};
 use zerocopy::IntoBytes;

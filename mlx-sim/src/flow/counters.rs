@@ -51,8 +51,10 @@ impl Model {
             return refuse(Status::LIMIT_EXCEEDED, "there are too many objects of this kind");
         }
         let kind = if bulk == 0 { ObjectKind::FlowCounter } else { ObjectKind::FlowCounterBulk };
+        // Another card gives its bulks ids of its own.
+        let is_the_id = bulk == 0 || objects.ledger.dictated.is_some();
         let number = objects.ledger.create(kind, (limit / length) as u64, Vec::new())?;
-        let first = if bulk == 0 { number } else { FIRST_BULK_ID.wrapping_add(number << LOG_LARGEST_BULK) };
+        let first = if is_the_id { number } else { FIRST_BULK_ID.wrapping_add(number << LOG_LARGEST_BULK) };
         objects.flow.counters.runs.insert(first, (kind.numbered(number), vec![TrafficCounter::ZERO; length]));
         objects.flow.counters.total += length;
         call.reply.set_flow_counter_id(first);

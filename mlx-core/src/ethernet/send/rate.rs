@@ -4,7 +4,7 @@ use core::fmt;
 
 use mlx_regs::actions::SetRateLimit;
 use mlx_regs::capability::CapabilityPage;
-use mlx_regs::eswitch::SchedulingCapabilities;
+use mlx_regs::diagnostic::SchedulingCapabilities;
 use mlx_regs::work_queue::{ModifySendQueue, QueueState};
 
 use super::SendQueue;

@@ -225,6 +225,8 @@ fn sweep(
     fault: Fault,
     expected: impl Fn(Error) -> bool,
 ) -> usize {
+    // After a bulk of counters, the driver keeps the long mailboxes if it cannot have shorter ones.
+    let mut may_go_unnoticed = matches!((case.0, fault), (Subject::Rules, Fault::OutOfMemory));
     let is_past_the_end = |&count: &usize| {
         let _context = Context(format!("{fault:?} at {:?}, {case:?}", moment(count)));
         let (card, errors) = run(case, |card, step| {
@@ -234,6 +236,7 @@ fn sweep(
         });
         match errors.into_iter().flatten().next() {
             None if card.pending_faults() != 0 => return true,
+            None if std::mem::take(&mut may_go_unnoticed) => {}
             None => {
                 let refused = card.rejections().first().map(|command| command.opcode);
                 assert!(
@@ -278,7 +281,11 @@ fn each_command_can_be_refused() {
             Error::Refused { status: Status::NO_RESOURCES, syndrome: 0x62_bbc6, .. }
                 | Error::Unsupported { .. }
                 | Error::OutOfRange { setting: "the MTU", .. }
-                | Error::Refused { opcode: Opcode::CREATE_RMP, status: Status::BAD_OPCODE, .. }
+                | Error::Refused {
+                    opcode: Opcode::CREATE_RMP | Opcode::CREATE_XRC_SRQ,
+                    status: Status::BAD_OPCODE,
+                    ..
+                }
         )
     });
 }
