@@ -71,4 +71,4 @@ kill -TERM $manager
 wait $manager || fail "mlx switch failed"
 grep -Eq '^VF 1, .*\(([89]|[0-9]{2,}) blocked\)' /tmp/switch || fail "the spoofed frames were not counted"
 ! grep error /tmp/notes || fail "mlx switch reported an error"
-check_log
+check_log ''
