@@ -9,6 +9,8 @@ mod ethernet {
     pub(crate) mod checksum;
     pub(crate) mod discovery;
     pub(crate) mod headers;
+
+    const HEADER: usize = 14;
 }
 #[path = "../../mlx-core/src/infiniband/ipoib/fragments.rs"]
 mod fragments;
