@@ -40,6 +40,8 @@ with_peer() {
 
 over_ipv4() {
     ours=(--ip 192.0.2.2) theirs=192.0.2.1
+    # Each side plays both roles in it.
+    play verbs-tour client 10001
     for role in client server; do
         play remote-memory "$role" 100001
         play pingpong "$role" 10001 reliable
@@ -47,8 +49,6 @@ over_ipv4() {
         play pingpong "$role" 1024 datagram
     done
     play pingpong client 0 reliable
-    # Each side plays both roles in it.
-    play verbs-tour client 10001
 }
 
 over_tagged_ipv6() {
