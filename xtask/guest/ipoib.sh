@@ -9,6 +9,7 @@ cd /tmp
 near() { "$@"; }
 passed() { echo "ok: $* ($SECONDS s)"; }
 has_carrier() { [[ $(cat "/sys/class/net/$1/carrier") == 1 ]]; }
+holds() { grep -qx "$1" "/sys/bus/pci/devices/$CARD0/infiniband/"*/ports/1/pkeys/*; }
 statistic() { cat "/sys/class/net/$1/statistics/$2"; }
 # The fragments that Linux has made or received.
 fragments() { nstat -asz IpFragCreates IpReasmReqds Ip6FragCreates Ip6ReasmReqds | awk '{ sum += $2 } END { print sum }'; }
@@ -59,6 +60,11 @@ head -c 1M /dev/urandom >payload
 modprobe -a mlx5_core mlx5_ib ib_umad ib_ipoib
 eventually interface_of "$CARD0"
 ip link set "$(interface_of "$CARD0")" name near
+write_partitions SELF=full
+opensm --Pconfig partitions.conf --sweep 2 --log_file "$OUT/opensm.log" >/dev/null &
+opensm=$!
+# Linux warns of an interface that is up before its key is there.
+eventually holds 0x8002
 ip -batch - <<END
 link set near type ipoib mode connected
 link add link near name near2 type ipoib pkey 0x8002 mode connected
@@ -67,9 +73,6 @@ address add 10.0.2.1/24 dev near2
 link set near mtu 65520 up
 link set near2 mtu 65520 up
 END
-write_partitions SELF=full
-opensm --Pconfig partitions.conf --sweep 2 --log_file "$OUT/opensm.log" >/dev/null &
-opensm=$!
 eventually has_carrier near
 eventually has_carrier near2
 
