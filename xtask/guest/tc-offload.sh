@@ -7,8 +7,8 @@ set -euo pipefail
 
 load_without_probing mlx5_core cls_flower sch_ingress act_{mirred,gact,vlan,pedit,csum,tunnel_key} vxlan 8021q
 dmesg --clear
-join far "$CARD1"
 start_switchdev
+join far "$CARD1"
 join host "$HOST0"
 set_vfs "$HOST0" 1
 name_representor c1pf0vf0 vf0

@@ -6,6 +6,10 @@ set -euo pipefail
 
 load_without_probing mlx5_core vxlan
 dmesg --clear
+give_to_vfio "$CARD0"
+virtual-switch "$CARD0" --timeout 8 >/tmp/switch &
+switch=$!
+eventually grep -qx ready /tmp/switch
 join far "$CARD1"
 far ip -batch - <<END
 link set far mtu 1550
@@ -14,10 +18,6 @@ link add overlay up type vxlan id 42 dstport 4789 local 203.0.113.2 remote 203.0
 address add 10.0.0.2/24 dev overlay
 END
 
-give_to_vfio "$CARD0"
-virtual-switch "$CARD0" --timeout 8 >/tmp/switch &
-switch=$!
-eventually grep -qx ready /tmp/switch
 join host "$HOST0"
 host ip address add 10.0.0.3/24 dev host
 
@@ -32,7 +32,6 @@ echo "ok: ping and TCP pass through the tunnel"
 ended() { (($(grep -c 'in software' /tmp/switch) >= $1)); }
 eventually ended 4
 grep 'in software' /tmp/switch
-# The first ping may be sent again while ARP is under way.
 awk '/in software/ { if ($(NF - 6) != 1 || $(NF - 3) < 28) bad = 1 } END { exit bad }' /tmp/switch ||
     fail "more than first packets reached software"
 echo "ok: only each flow's first packet reached software"
