@@ -21,6 +21,8 @@ END
 join host "$HOST0"
 host ip address add 10.0.0.3/24 dev host
 
+# Packets that set out before the rule is in force reach software too, so the first goes alone.
+host ping -q -c 1 -W 60 10.0.0.2 >/dev/null || fail "the first ping was lost"
 host ping -q -c 30 -i 0.05 -s 1472 -M "do" -w 60 10.0.0.2 >/dev/null || fail "pings were lost"
 head -c 300K /dev/urandom >/tmp/payload
 far socat -t 60 TCP-LISTEN:7 EXEC:cat &
