@@ -127,14 +127,16 @@ here() { "$@"; }
     host ip address add 10.0.0.3/24 dev host
     host ip link set host mtu 1400
     pings here 203.0.113.2
-    into_tunnel=(action tunnel_key set id 42 src_ip 203.0.113.1 dst_ip 203.0.113.2 dst_port 4789 ttl 64 nocsum $(to tunnel))
+    into_tunnel=(action tunnel_key set id 42 src_ip 203.0.113.1 dst_ip 203.0.113.2 dst_port 4789 ttl 64 nocsum
+        action mirred egress redirect dev tunnel)
     from_tunnel=(enc_src_ip 203.0.113.2 enc_dst_ip 203.0.113.1 enc_dst_port 4789 enc_key_id)
     rule pf0 90 all "${into_tunnel[@]}"
     rule tunnel 1 all "${from_tunnel[@]}" 43 action tunnel_key unset $(to pf0)
     is_lost host 10.0.0.2
     rule tunnel 90 all "${from_tunnel[@]}" 42 action tunnel_key unset $(to pf0)
     pings host 10.0.0.2
-    host timeout 120 socat -t 60 - TCP:10.0.0.2:77 </tmp/payload | cmp - /tmp/payload
+    host timeout 120 socat -t 60 - TCP:10.0.0.2:77 </tmp/payload >/tmp/echoed
+    cmp /tmp/payload /tmp/echoed
     rule tunnel 2 ip "${from_tunnel[@]}" 42 src_ip 10.0.0.2 ip_proto tcp src_port 77 action tunnel_key unset $(to vf0)
     sees tenant tenant 'tcp src port 77' host timeout 1 socat - TCP:10.0.0.2:77 </dev/null
     pings host 10.0.0.2
@@ -157,7 +159,8 @@ here() { "$@"; }
 limit() { ip netns exec far sh -c "for queue in /sys/class/net/far/queues/tx-*; do echo $1 >\$queue/tx_maxrate; done"; }
 limit 1
 start=${EPOCHREALTIME/./}
-timeout 120 socat -t 60 - TCP:203.0.113.2:77 </tmp/payload | cmp - /tmp/payload
+timeout 120 socat -t 60 - TCP:203.0.113.2:77 </tmp/payload >/tmp/echoed
+cmp /tmp/payload /tmp/echoed
 ((${EPOCHREALTIME/./} - start > 750000)) || fail "the send queue outran its limit"
 limit 0
 echo "ok: a send queue's rate"
@@ -167,4 +170,4 @@ unbind "$VF0_1"
 set_vfs "$HOST0" 0
 unbind "$HOST0"
 unbind "$CARD0"
-check_log
+check_log ''

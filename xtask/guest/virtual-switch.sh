@@ -27,7 +27,8 @@ host ping -q -c 30 -i 0.05 -s 1472 -M "do" -w 60 10.0.0.2 >/dev/null || fail "pi
 head -c 300K /dev/urandom >/tmp/payload
 far socat -t 60 TCP-LISTEN:7 EXEC:cat &
 eventually far grep -q ':0007 ' /proc/net/tcp
-host timeout 120 socat -t 60 - TCP:10.0.0.2:7 </tmp/payload | cmp - /tmp/payload
+host timeout 120 socat -t 60 - TCP:10.0.0.2:7 </tmp/payload >/tmp/echoed
+cmp /tmp/payload /tmp/echoed
 echo "ok: ping and TCP pass through the tunnel"
 
 # ended COUNT: whether so many flows have aged out.
@@ -45,4 +46,4 @@ echo "ok: a flow that has aged out starts afresh"
 unbind "$HOST0"
 kill -INT "$switch"
 wait "$switch"
-check_log
+check_log ''
