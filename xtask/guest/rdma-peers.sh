@@ -90,4 +90,5 @@ for driver in "$@"; do
     [[ $driver != rdma_rxe ]] || rdma link delete "$device"
     rmmod "$driver"
 done
-check_log ''
+# The tour reads through a closed window, and Soft-RoCE logs the remote access error that it gets.
+check_log 'make_send_cqe: non-flush error status = 10$'
