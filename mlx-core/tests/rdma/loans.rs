@@ -182,3 +182,20 @@ fn a_fast_region_opens_is_read_into_and_closes_in_one_batch_with_one_completion(
         }
     });
 }
+
+#[test]
+fn a_forgotten_registration_leaves_no_fence_within_a_later_request() {
+    on_roce(|rig| {
+        let ((mut a, mut b), memory) = (rig.reliable(), rig.a.device.create_memory(8).unwrap());
+        let mut fast =
+            rig.a.device.create_fast_region(&rig.a.domain, &[memory.whole()]).on(&rig.a.card).unwrap();
+        let mut batch = a.batch().unwrap();
+        batch.change_key(fast.open(&[memory.whole()], Access::LOCAL_WRITE)).unwrap();
+        batch.change_key(fast.close()).unwrap();
+        std::mem::forget(batch);
+
+        b.receive(0, rig.b.room(900)).unwrap();
+        rig.done(&mut a, Request::send(&[0; 900]));
+        assert_eq!(*rig.next(&mut b).buffer.unwrap(), [0; 900]);
+    });
+}

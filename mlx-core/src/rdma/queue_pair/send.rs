@@ -102,8 +102,8 @@ pub(crate) struct Sends {
     named: u64,
     records: Giver<Record, Common>,
     after: u32,
-    /// The position of a request that must wait for the one before it, once it is written, and for what.
-    fence: Option<(u32, Fence)>,
+    /// What the request at the head must wait for. With `None` that is nothing, and no later one has a fence to pass on.
+    fence: Option<Fence>,
     /// How many silent blocks in a row can do without a hidden completion.
     most_silent: u32,
     /// In a shared CQ. Each request takes some, so a cursor knows of no free blocks: `ahead` is 0, and else all ones.
@@ -318,8 +318,8 @@ impl Sends {
         let record = self.record(at, request.id, kind, blocks);
         record.closes = matches!(request.ticket, Some((_, true)));
         (record.keeps, record.ticket) = (request.keeps, request.ticket.map(|(ticket, _)| ticket));
-        self.apply_fence(at.head);
-        self.fence = (request.next_fence != Fence::NONE).then_some((at.head, request.next_fence));
+        record.next_fence = request.next_fence;
+        self.fence.get_or_insert(Fence::NONE);
         Ok(())
     }
 
@@ -416,15 +416,20 @@ impl Sends {
         self.ring.slot::<Block>(position).write_bytes::<0, SEGMENT_SIZE>(zerocopy::transmute!(control));
     }
 
-    /// Fences the request that must wait for the one before it, if it has been written before `head`. Done here, it
-    /// costs other requests nothing.
+    /// Fences the requests up to `head` that must wait for the one before them. Done as they are committed, it costs
+    /// other requests nothing, and a forgotten batch leaves no position behind at which no request starts.
     #[cold]
-    fn apply_fence(&mut self, head: u32) {
-        if let Some((position, fence)) =
-            self.fence.take_if(|(position, _)| head.wrapping_sub(*position) as i32 > 0)
-        {
-            self.amend(position, |control| control.set_fence(both_fences(control.fence(), fence)));
+    fn apply_fences(&mut self, head: u32) {
+        let (mut position, mut owed) = (self.head(), self.fence.unwrap_or(Fence::NONE));
+        while head.wrapping_sub(position) as i32 > 0 {
+            self.amend(position, |control| control.set_fence(both_fences(control.fence(), owed)));
+            // SAFETY: the run has written the records from the ring's head to its own.
+            let record = unsafe { self.records.vacant_at(position) };
+            let is_raw = matches!(record.kind, Kind::Keeping | Kind::SilentlyKeeping);
+            owed = if is_raw { record.next_fence } else { Fence::NONE };
+            position = position.wrapping_add(record.blocks.max(1).into());
         }
+        self.fence = Some(owed).filter(|&owed| owed != Fence::NONE);
     }
 
     /// Takes on the requests before `at`.
@@ -440,7 +445,7 @@ impl Sends {
             self.after = (at.head as u16).into();
         }
         if self.fence.is_some() {
-            self.apply_fence(at.head);
+            self.apply_fences(at.head);
         }
         // SAFETY: the cursor has moved only over blocks that `has_room` found free.
         unsafe { self.records.give_up_to(at.head) };

@@ -3,6 +3,7 @@
 use core::sync::atomic::AtomicU32;
 
 use mlx_regs::completion::CompletionOpcode;
+use mlx_regs::transport::Fence;
 
 use super::ticket::Ticket;
 use crate::QueueError;
@@ -58,6 +59,8 @@ pub(super) struct Record {
     pub(super) kind: Kind,
     /// Whether its success closes the ticket's key.
     pub(super) closes: bool,
+    /// What the request after it must wait for.
+    pub(super) next_fence: Fence,
     pub(super) buffer: Option<Buffer>,
     /// Were a key or a queue destroyed, its number could go to another before the card gets to the request.
     pub(super) keeps: Option<Use>,
