@@ -67,7 +67,7 @@ pub(crate) fn eswitch(context: &Context) -> Result<Outcome> {
     let out = logs.join(cards[0]);
     run(context, "eswitch-linux.sh", &cards, &["--vfs=1", "--sim=--strict", "--out", text(&out)?])?;
     compare(context, "the_eswitch", "MLX_SWITCH_LOGS", &logs)?;
-    run(context, "eswitch.sh", &cards, &["--vfs=1", "--sim=--strict"])?;
+    run(context, "eswitch.sh", &cards, &["--vfs=1", "--sim=--strict", "--sim=--roce"])?;
     Ok(Outcome::Passed)
 }
 
