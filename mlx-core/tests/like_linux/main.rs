@@ -39,7 +39,8 @@ const VERBS_LIST: &str = include_str!("verbs-differences.txt");
 
 /// The model's log of this driver.
 fn our_log(profile: Profile) -> String {
-    let card = Card::with_options(profile, Options::new().log_sends(true));
+    // The guest's card has no RoCE either.
+    let card = Card::with_options(profile, Options::new().roce(false).log_sends(true));
     tour::run(&card).unwrap_or_else(|error| panic!("the tour of {profile}: {error}"));
     assert_eq!(card.violations(), []);
     let mut log = Vec::new();
