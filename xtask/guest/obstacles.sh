@@ -34,7 +34,9 @@ refused "other members.*$CARD0 \(mlx5_core\)" mlx --device "$CARD1" info
 message=$handover follow_advice
 mlx list --json | jq -e 'length == 2 and all(.ready)' >/dev/null || fail "the advice did not mend it"
 mlx --device "$CARD0" info >/dev/null
-refused "set to InfiniBand.*mstconfig -d $CARD1 set LINK_TYPE_P2=ETH" mlx --device "$CARD1" capture /tmp/frames
+refused 'set to InfiniBand.*ibdump' mlx --device "$CARD1" capture /tmp/frames
+printf '\xd4\xc3\xb2\xa1\2\0\4\0\0\0\0\0\0\0\0\0\0\0\1\0\1\0\0\0' >/tmp/empty.pcap
+refused "set to InfiniBand.*mstconfig -d $CARD1 set LINK_TYPE_P2=ETH" mlx --device "$CARD1" replay /tmp/empty.pcap --capture /tmp/frames
 
 refused 'no permission.*chown' as_user $((128 << 20)) mlx --device "$CARD0" info
 chown nobody "$(group_file_of "$CARD0")"
