@@ -22,6 +22,8 @@ pub(super) async fn life_cycle(card: &Card, device: &mut Device<SimHal>) -> Resu
     device.follow_switch().await?;
     device.send_to(&tx, VF).await?;
     device.set_vport(VF, VportConfig::new().rate_limit(20)).await?;
+    // A recovery would forget that firmware had refused to destroy something.
+    device.settle().await?;
     device.recover().await?;
     // On a DPU, the first starts the host, and the second finds its VF.
     device.follow_switch().await?;

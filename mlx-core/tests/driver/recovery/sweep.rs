@@ -225,8 +225,7 @@ fn sweep(
     fault: Fault,
     expected: impl Fn(Error) -> bool,
 ) -> usize {
-    // After a bulk of counters, the driver keeps the long mailboxes if it cannot have shorter ones.
-    let mut may_go_unnoticed = matches!((case.0, fault), (Subject::Rules, Fault::OutOfMemory));
+    let mut unnoticed = Vec::new();
     let is_past_the_end = |&count: &usize| {
         let _context = Context(format!("{fault:?} at {:?}, {case:?}", moment(count)));
         let (card, errors) = run(case, |card, step| {
@@ -236,19 +235,20 @@ fn sweep(
         });
         match errors.into_iter().flatten().next() {
             None if card.pending_faults() != 0 => return true,
-            None if std::mem::take(&mut may_go_unnoticed) => {}
             None => {
                 let refused = card.rejections().first().map(|command| command.opcode);
-                assert!(
-                    refused.is_some_and(|opcode| case.0.does_without(opcode)),
-                    "{refused:?} went unnoticed"
-                );
+                if !refused.is_some_and(|opcode| case.0.does_without(opcode)) {
+                    unnoticed.push((count, refused));
+                }
             }
             Some(error) => assert!(expected(error), "{error:?}"),
         }
         false
     };
     let moments = (0..usize::MAX).find(is_past_the_end).unwrap();
+    // After each bulk of counters, the driver keeps the long mailboxes if it cannot have shorter ones.
+    let harmless = if matches!((case.0, fault), (Subject::Rules, Fault::OutOfMemory)) { 2 } else { 0 };
+    assert!(unnoticed.len() <= harmless, "{fault:?} went unnoticed in {case:?}: {unnoticed:?}");
     println!("{fault:?}, {case:?}: {moments} moments");
     moments
 }
