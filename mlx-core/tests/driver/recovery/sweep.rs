@@ -116,7 +116,10 @@ impl Subject {
             || matches!(
                 (self, opcode),
                 (Self::Roce, Opcode::ALLOC_UAR)
-                    | (Self::Management, Opcode::MAD_IFC | Opcode::QUERY_ISSI | Opcode::RTS2RTS_QP)
+                    | (
+                        Self::Management,
+                        Opcode::MAD_IFC | Opcode::QUERY_ISSI | Opcode::RTS2RTS_QP | Opcode::QUERY_QP
+                    )
             )
     }
 }
@@ -246,8 +249,12 @@ fn sweep(
         false
     };
     let moments = (0..usize::MAX).find(is_past_the_end).unwrap();
-    // After each bulk of counters, the driver keeps the long mailboxes if it cannot have shorter ones.
-    let harmless = if matches!((case.0, fault), (Subject::Rules, Fault::OutOfMemory)) { 2 } else { 0 };
+    // After a long list of addresses or counters, the driver keeps its mailboxes if it cannot have shorter ones.
+    let harmless = match (case.0, fault) {
+        (Subject::Rules, Fault::OutOfMemory) => 2,
+        (Subject::Switch, Fault::OutOfMemory) => 6,
+        _ => 0,
+    };
     assert!(unnoticed.len() <= harmless, "{fault:?} went unnoticed in {case:?}: {unnoticed:?}");
     println!("{fault:?}, {case:?}: {moments} moments");
     moments
