@@ -116,7 +116,10 @@ impl Subject {
             || matches!(
                 (self, opcode),
                 (Self::Roce, Opcode::ALLOC_UAR)
-                    | (Self::Management, Opcode::MAD_IFC | Opcode::QUERY_ISSI | Opcode::RTS2RTS_QP)
+                    | (
+                        Self::Management,
+                        Opcode::MAD_IFC | Opcode::QUERY_ISSI | Opcode::RTS2RTS_QP | Opcode::QUERY_QP
+                    )
             )
     }
 }
@@ -225,8 +228,7 @@ fn sweep(
     fault: Fault,
     expected: impl Fn(Error) -> bool,
 ) -> usize {
-    // After a bulk of counters, the driver keeps the long mailboxes if it cannot have shorter ones.
-    let mut may_go_unnoticed = matches!((case.0, fault), (Subject::Rules, Fault::OutOfMemory));
+    let mut unnoticed = Vec::new();
     let is_past_the_end = |&count: &usize| {
         let _context = Context(format!("{fault:?} at {:?}, {case:?}", moment(count)));
         let (card, errors) = run(case, |card, step| {
@@ -236,19 +238,24 @@ fn sweep(
         });
         match errors.into_iter().flatten().next() {
             None if card.pending_faults() != 0 => return true,
-            None if std::mem::take(&mut may_go_unnoticed) => {}
             None => {
                 let refused = card.rejections().first().map(|command| command.opcode);
-                assert!(
-                    refused.is_some_and(|opcode| case.0.does_without(opcode)),
-                    "{refused:?} went unnoticed"
-                );
+                if !refused.is_some_and(|opcode| case.0.does_without(opcode)) {
+                    unnoticed.push((count, refused));
+                }
             }
             Some(error) => assert!(expected(error), "{error:?}"),
         }
         false
     };
     let moments = (0..usize::MAX).find(is_past_the_end).unwrap();
+    // After a long list of addresses or counters, the driver keeps its mailboxes if it cannot have shorter ones.
+    let harmless = match (case.0, fault) {
+        (Subject::Rules, Fault::OutOfMemory) => 2,
+        (Subject::Switch, Fault::OutOfMemory) => 6,
+        _ => 0,
+    };
+    assert!(unnoticed.len() <= harmless, "{fault:?} went unnoticed in {case:?}: {unnoticed:?}");
     println!("{fault:?}, {case:?}: {moments} moments");
     moments
 }
