@@ -144,7 +144,8 @@ impl Model {
     }
 
     fn take_pages(&mut self, owner: Owner, count: usize, list: &[u8]) -> Outcome {
-        ensure(count > 0, "no pages are given")?;
+        // Linux 6.1 gives an empty list to a function whose manager supplies its pages.
+        ensure(count > 0 || self.is_member(), "no pages are given")?;
         if list.len() / 8 < count {
             return refuse(Status::BAD_INPUT_LENGTH, "fewer pages are listed than counted");
         }

@@ -155,10 +155,16 @@ pub(crate) fn packing(context: &Context) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
-/// Linux 6.1 offloads tc to the model, and its commands are compared with this driver's. Then the virtual switch
-/// against Linux's VXLAN device, and a million rules.
+/// The virtual switch against Linux's VXLAN device, and a million rules. Then Linux 6.1 offloads tc to the model, and
+/// its commands are compared with this driver's.
 pub(crate) fn rules(context: &Context) -> Result<Outcome> {
     let (shell, logs, cards) = (context.shell, paths::target().join("rules-logs"), ["bluefield-dpu", "cx5"]);
+    run(context, "virtual-switch.sh", &cards, &[])?;
+    run_within(
+        cmd!(shell, "cargo test --locked --workspace --test driver -- --ignored a_million_rules"),
+        minutes(15),
+    )?;
+    crate::bench::rules::run(shell)?;
     shell.remove_path(&logs)?;
     let out = shell.create_temp_dir()?;
     run(context, "tc-offload.sh", &cards, &["--bookworm", "--vfs=1", "--out", text(out.path())?])?;
@@ -166,13 +172,7 @@ pub(crate) fn rules(context: &Context) -> Result<Outcome> {
         let log = out.path().join(format!("card{index}.jsonl"));
         shell.copy_file(log, shell.create_dir(&logs)?.join(format!("{profile}.jsonl")))?;
     }
-    compare(context, "rules_differ", "MLX_RULES_LOGS", &logs)?;
-    run(context, "virtual-switch.sh", &cards, &[])?;
-    run_within(
-        cmd!(shell, "cargo test --locked --workspace --test driver -- --ignored a_million_rules"),
-        minutes(15),
-    )?;
-    crate::bench::rules::run(shell).map(|()| Outcome::Passed)
+    compare(context, "rules_differ", "MLX_RULES_LOGS", &logs)
 }
 
 /// Hosts that are set up wrongly.
