@@ -34,6 +34,7 @@ is_refused() {
     forget
     timeout 180 remote-ping "$CARD1" --ip 192.0.2.2 >/tmp/server 2>&1 &
     eventually grep -q listening /tmp/server
+    eventually grep -q 1 /sys/class/net/port/carrier
     timeout 30 "${@:3}" >/tmp/client 2>&1 || status=$?
     grep -q "$1" /tmp/client || fail "${*:3} ended with $status, and without '$1': $(cat /tmp/client /tmp/server)"
     eventually grep -q "$2" /tmp/server
@@ -42,17 +43,12 @@ is_refused() {
     echo "ok: ${*:3} hears it: $(grep refused /tmp/server)"
 }
 
-set_mtu() {
-    ip link set port mtu "$1"
-    eventually grep -q 1 /sys/class/net/port/carrier
-}
-
 refusals() {
     is_refused 'REJECTED, error 8' 'nothing listens' rping -c -a 192.0.2.2 -p 1
     is_refused 'UNREACHABLE, error: 1' 'nothing listens' udaddy -s 192.0.2.2
-    set_mtu 9000
+    ip link set port mtu 9000
     is_refused 'REJECTED, error 26' "its path MTU is 4096, and this side's at most 1024" rping -c -a 192.0.2.2
-    set_mtu 1500
+    ip link set port mtu 1500
 }
 
 dmesg --clear
