@@ -70,7 +70,7 @@ const DIFFERENCES: &[(&str, &[&str])] = &[
          Linux 6.12 asks for each of those events too (eq.c), on a queue at least as long (MLX5_NUM_ASYNC_EQE).",
         &[
             "omits 14 CREATE_EQ",
-            "CREATE_EQ: event_bitmask starts 00000000000f0ab2, not 0000000000000400",
+            "CREATE_EQ: event_bitmask starts 00000000001f2ab2, not 0000000000000400",
             "CREATE_EQ: log_eq_size is 0xc, not 0x8",
             "CREATE_EQ: intr is 0x0, not 0x1",
         ],
