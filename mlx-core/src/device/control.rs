@@ -182,7 +182,7 @@ impl Control {
                 self.port_changes = self.port_changes.wrapping_add(1);
             }
             if let Some(mishap) = Mishap::of(&entry) {
-                if self.ledger.note_mishap(mishap) {
+                if self.ledger.note_mishap(mishap, &self.platform) {
                     self.backlog.count_merged();
                 }
                 debug!("an object has failed: {}", entry.event_type());

@@ -75,6 +75,19 @@ pub(crate) enum Mishap {
     Migration(u32, bool),
 }
 
+impl Mishap {
+    /// A failure must not be hidden by news, nor a migration by a stray packet.
+    pub(super) fn gravity(self) -> u8 {
+        match self {
+            #[cfg(feature = "rdma")]
+            Self::Migration(_, false) => 0,
+            #[cfg(feature = "rdma")]
+            Self::Migration(_, true) | Self::FewReceives(_) => 1,
+            _ => 2,
+        }
+    }
+}
+
 /// Some bits of one word of a command.
 #[derive(Clone, Copy)]
 pub(crate) struct Field {

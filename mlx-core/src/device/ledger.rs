@@ -152,6 +152,8 @@ pub(crate) struct Ledger {
     pub(crate) first_refusal: Option<Error>,
     /// No entry with a lower id has a mishap, and with `None` no entry has.
     first_mishap: Option<Id>,
+    #[cfg(feature = "rdma")]
+    directory: super::directory::Directory,
     /// What a reset took from the card, until a recovery has succeeded.
     pub(crate) lost: Option<PrivateVec<Entry>>,
 }
@@ -166,6 +168,8 @@ impl Ledger {
             searched_at: None,
             first_refusal: None,
             first_mishap: None,
+            #[cfg(feature = "rdma")]
+            directory: Default::default(),
             lost: None,
         }
     }
@@ -335,15 +339,26 @@ impl Ledger {
         true
     }
 
-    /// Notes it beside the object that it befell, and says whether it takes an earlier one's place.
-    pub(super) fn note_mishap(&mut self, mishap: Mishap) -> bool {
-        let is_concerned = |entry: &&mut Entry| {
+    /// Notes it beside the object that it befell, and says whether that had one already. The graver one stays.
+    pub(super) fn note_mishap(&mut self, mishap: Mishap, _platform: &Platform) -> bool {
+        let is_concerned = |entry: &Entry| {
             !matches!(entry.fate, Fate::Requested | Fate::Gone)
                 && entry.kind.failure.is_some_and(|event| event(&entry.object, mishap).is_some())
         };
-        let Some(entry) = self.entries.iter_mut().find(is_concerned) else { return false };
+        let search = || self.entries.iter().position(is_concerned);
+        #[cfg(not(feature = "rdma"))]
+        let place = search();
+        #[cfg(feature = "rdma")]
+        let place = {
+            let places = self.directory.candidates(mishap).filter_map(|id| self.position(id));
+            let known = { places }.find(|&place| self.entries.get(place).is_some_and(is_concerned));
+            known.or_else(|| search().inspect(|_| self.directory.note_pass(_platform, &self.entries)))
+        };
+        let Some(entry) = place.and_then(|place| self.entries.get_mut(place)) else { return false };
         self.first_mishap = Some(self.first_mishap.map_or(entry.object.id, |id| id.min(entry.object.id)));
-        entry.mishap.replace(mishap).is_some()
+        let earlier = entry.mishap;
+        entry.mishap = earlier.filter(|earlier| earlier.gravity() > mishap.gravity()).or(Some(mishap));
+        earlier.is_some()
     }
 
     pub(super) fn has_mishaps(&self) -> bool {
@@ -352,10 +367,15 @@ impl Ledger {
 
     pub(super) fn next_mishap(&mut self) -> Option<Event> {
         let start = self.first_mishap.take().map(|id| self.position(id).unwrap_or(0))?;
-        self.entries.get_mut(start..)?.iter_mut().find_map(|entry| {
+        let event = self.entries.get_mut(start..)?.iter_mut().find_map(|entry| {
             let event = entry.kind.failure?(&entry.object, entry.mishap.take()?)?;
             self.first_mishap = Some(entry.object.id);
             Some(event)
+        });
+        event.or_else(|| {
+            #[cfg(feature = "rdma")]
+            drop(core::mem::take(&mut self.directory));
+            None
         })
     }
 

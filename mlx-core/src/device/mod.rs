@@ -6,6 +6,8 @@ mod call;
 mod clock;
 mod config;
 mod control;
+#[cfg(feature = "rdma")]
+mod directory;
 mod event;
 mod health;
 mod info;

@@ -446,7 +446,7 @@ fn only_events_that_firmware_has_are_asked_for() {
         let _device = open(&card);
         let create = card.commands().into_iter().find(|command| command.opcode == Opcode::CREATE_EQ).unwrap();
         let mask = u64::from_be_bytes(*create.input[0x58..].first_chunk().unwrap());
-        let of_queue_pairs = if cfg!(feature = "rdma") { 0b1111 << 0x10 } else { 0 };
+        let of_queue_pairs = if cfg!(feature = "rdma") { 0b1111 << 0x10 | 1 << 1 | 1 << 7 } else { 0 };
         assert_eq!(mask, 1 << 4 | 1 << 5 | 1 << 9 | 1 << 0xb | optional | of_queue_pairs, "{profile}");
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use mlx_core::infiniband::fabric::Config;
 use mlx_core::rdma::{
     Access, CompletionSyndrome, Endpoint, Memory, MemoryRegion, Migration, Outcome, Path, QueuePair,
-    QueuePairConfig, RdmaError, Reliable, Request,
+    QueuePairConfig, QueuePairFault, RdmaError, Reliable, RemoteRegion, Request,
 };
 use mlx_core::{Error, Event};
 use mlx_sim::{Fabric, Impairment, Profile, SimHal, SwitchPort};
@@ -194,6 +194,26 @@ fn a_peer_that_moves_to_another_path_is_reported_and_an_armed_path_can_be_replac
         device.migrate(&mut pairs[0]).on(card).unwrap();
         assert_eq!(exchange(subnet, &mut pairs), Err(CompletionSyndrome::RETRIES_EXCEEDED));
         assert_eq!(events(subnet)[1], [Event::PathMigrationFailed { number: pairs[1].number() }]);
+    });
+}
+
+#[test]
+fn each_of_many_connections_tells_of_its_move_once_unless_it_has_failed_since() {
+    on_two_cables(|subnet, cables| {
+        let mut all: Vec<_> = (0..60).map(|_| connect(subnet)).collect();
+        all.iter_mut().for_each(|pairs| arm(subnet, pairs, 1));
+        subnet.fabric.unplug(cables[0][0]);
+        fastrand::Rng::with_seed(1).shuffle(&mut all);
+        all.iter_mut().for_each(|pairs| assert_eq!(exchange(subnet, pairs), Ok(Outcome::Done)));
+        let nowhere = RemoteRegion { address: 0, length: 1, key: 0 };
+        all[0][0].post(Request::write(b"x", nowhere)).unwrap();
+        assert!(subnet.until(|_| all[0][0].poll().unwrap()).outcome.is_err());
+
+        let events: Vec<_> = std::iter::from_fn(|| subnet.hosts[1].device.poll()).collect();
+        let count = |event| events.iter().filter(|&&it| it == event).count();
+        assert!(all[1..].iter().all(|[_, far]| count(Event::PathMigrated { number: far.number() }) == 1));
+        let fault = QueuePairFault::AccessViolation;
+        assert_eq!(count(Event::QueuePairFailed { number: all[0][1].number(), fault }), 1);
     });
 }
 
