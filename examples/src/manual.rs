@@ -28,5 +28,7 @@ mod recovery {}
 mod sending {}
 #[doc = include_str!("../../docs/steering.md")]
 mod steering {}
+#[doc = include_str!("../../docs/transport.md")]
+mod transport {}
 #[doc = include_str!("../../docs/vfio.md")]
 mod vfio {}

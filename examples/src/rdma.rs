@@ -10,10 +10,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use embedded_hal::delay::DelayNs;
 use mlx_core::hal::Hal;
 use mlx_core::rdma::{
-    AddressConfig, Completion, Connected, Domain, Endpoint, Idle, LocalAddress, QueuePair, QueuePairConfig,
+    AddressConfig, Completion, Connectable, Domain, Endpoint, Idle, LocalAddress, QueuePair, QueuePairConfig,
     Service,
 };
-use mlx_core::{Config, Device, Error, Operation};
+use mlx_core::{Config, Device, Error, Operation, QueueError};
 use mlx_hal_linux::{PciAddress, Sleep, Vfio};
 use mlx_sim::Card;
 
@@ -162,7 +162,7 @@ impl<H: Hal> Side<H> {
     }
 
     /// Connects it to the other side's, and waits until that is connected too.
-    pub fn connect<S: Connected>(&mut self, idle: QueuePair<H, S, Idle>) -> Result<QueuePair<H, S>> {
+    pub fn connect<S: Connectable>(&mut self, idle: QueuePair<H, S, Idle>) -> Result<QueuePair<H, S>> {
         let peer = self.swap_endpoints(idle.endpoint())?;
         let pair = self.device.connect(idle, peer).wait(&mut *self.delay).map_err(Error::from)?;
         self.swap([0])?;
@@ -171,10 +171,19 @@ impl<H: Hal> Side<H> {
 
     /// Waits for the next completion, which must be a success.
     pub fn next<S>(&mut self, pair: &mut QueuePair<H, S>) -> Result<Completion> {
+        let completion = self.until(|| pair.poll())?;
+        completion.outcome?;
+        Ok(completion)
+    }
+
+    /// Waits until `poll` gives a completion.
+    pub fn until(
+        &mut self,
+        mut poll: impl FnMut() -> Result<Option<Completion>, QueueError>,
+    ) -> Result<Completion> {
         let start = Instant::now();
         loop {
-            if let Some(completion) = pair.poll()? {
-                completion.outcome?;
+            if let Some(completion) = poll()? {
                 return Ok(completion);
             }
             // An answer takes microseconds, unless something is wrong or the card is a model.

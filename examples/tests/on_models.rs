@@ -57,6 +57,19 @@ fn remote_memory_is_read_and_written() {
 }
 
 #[test]
+fn verbs_tour_verifies_each_feature_on_both_sides() {
+    let (status, output) = run(env!("CARGO_BIN_EXE_verbs-tour"), &[]);
+    assert_eq!((status, output.matches("verified").count()), (Some(0), 8), "{output}");
+}
+
+#[test]
+fn collective_holds_the_barrier_and_broadcasts() {
+    let (status, output) = run(env!("CARGO_BIN_EXE_collective"), &[]);
+    let expected = ["7 nodes have entered the barrier, and 0 have", "8 nodes have the 100000 bytes"];
+    assert!(status == Some(0) && expected.iter().all(|line| output.contains(line)), "{output}");
+}
+
+#[test]
 fn remote_ping_connects_through_the_connection_manager() {
     let (status, output) = run(env!("CARGO_BIN_EXE_remote-ping"), &["--size", "9000", "--count", "3"]);
     assert!(status == Some(0) && output.contains("3 rounds of 9000 bytes verified"), "{output}");

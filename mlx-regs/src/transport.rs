@@ -9,6 +9,7 @@
 //! | write, read | [`RemoteSegment`], data |
 //! | atomic | [`RemoteSegment`], [`AtomicSegment`], one data segment |
 //! | registration (UMR) | [`RegistrationSegment`], a key's context, translations or a data segment naming them |
+//! | wait, enable | [`CrossChannelSegment`] |
 
 layouts! {
     /// A place in the peer's memory.
@@ -46,6 +47,14 @@ layouts! {
         0x00 [28] translation_offset_en: bool [from "Linux 6.12, include/linux/mlx5/device.h, MLX5_UMR_TRANSLATION_OFFSET_EN"],
         /// Fails unless the key is bound to this queue pair.
         0x00 [27] check_qpn: bool [from "rdma-core 56, mlx5dv.h, MLX5_WQE_UMR_CTRL_FLAG_CHECK_QPN"],
+    }
+
+    /// What a request of CORE-Direct waits for or enables.
+    struct CrossChannelSegment("mlx5_wqe_wait_en_seg", 0x10 bytes) {
+        /// The index of the completion to wait for, from 0; or how many requests the queue may have had in all.
+        0x08 [31:0] index: u32 [from "libmlx5, Add cross-channel work request opcodes (linux-rdma, January 2016), pi"],
+        /// The completion queue or the queue pair.
+        0x0c [31:0] number: u32 [from "libmlx5, Add cross-channel work request opcodes (linux-rdma, January 2016), obj_num"],
     }
 
     /// One page of a key: its address, with bit 0 set to allow reads and bit 1 writes.

@@ -53,9 +53,12 @@ values! {
         SEND = 0xa,
         SEND_IMM = 0xb,
         LSO = 0xe,
+        WAIT = 0xf from "libmlx5, Add cross-channel work request opcodes (linux-rdma, January 2016), MLX5_OPCODE_CQE_WAIT",
         RDMA_READ = 0x10,
         ATOMIC_CS = 0x11,
         ATOMIC_FA = 0x12,
+        RECEIVE_ENABLE = 0x16 from "libmlx5, Add cross-channel work request opcodes (linux-rdma, January 2016), MLX5_OPCODE_RECV_ENABLE",
+        SEND_ENABLE = 0x17 from "libmlx5, Add cross-channel work request opcodes (linux-rdma, January 2016), MLX5_OPCODE_SEND_ENABLE",
         UMR = 0x25,
         ENHANCED_MPSW = 0x29,
     }

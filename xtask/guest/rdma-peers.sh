@@ -1,6 +1,6 @@
 #!/bin/bash
 # The RDMA examples on card 1, through VFIO, against rdma-core on card 0, in both roles.
-# It needs verbs_peer.py in $IN. The arguments are the kernel's drivers to try: mlx5_ib, rdma_rxe or both.
+# It needs verbs_*.py in $IN. The arguments are the kernel's drivers to try: mlx5_ib, rdma_rxe or both.
 set -euo pipefail
 # shellcheck source=xtask/guest/stations.sh
 . stations.sh
@@ -11,19 +11,21 @@ port=7000
 
 # play PROGRAM ROLE SIZE [SERVICE]: ROLE is our driver's. The addresses are $ours and $theirs.
 play() {
-    local options=("$CARD1" "${ours[@]}" --size "$3") their_role=client answer=
+    local options=("$CARD1" "${ours[@]}" --size "$3") their_role=client status=0 answer=
     [[ $1 != pingpong ]] || options+=(--service "$4" --count 10)
+    [[ $1 != verbs-tour || $device != rxe* ]] || options+=(--no-xrc)
     [[ $2 == server ]] || their_role=server
     port=$((port + 1))
     echo "$1 $their_role $port $theirs $3 ${4:+$4 10}" >&"${peer[1]}"
     if [[ $2 == server ]]; then
-        timeout 180 "$1" "${options[@]}" --listen "127.0.0.1:$port"
+        timeout 180 "$1" "${options[@]}" --listen "127.0.0.1:$port" || status=$?
     else
         read -r -t 180 answer <&"${peer[0]}" || fail "the peer does not listen"
-        timeout 180 "$1" "${options[@]}" --connect "127.0.0.1:$port"
+        timeout 180 "$1" "${options[@]}" --connect "127.0.0.1:$port" || status=$?
     fi
+    # If the peer has failed, this lets it say why.
     read -r -t 180 answer <&"${peer[0]}" || true
-    [[ $answer == "verified $port" ]] || fail "the peer did not verify: $*"
+    [[ $status == 0 && $answer == "verified $port" ]] || fail "a side did not verify: $*"
     echo "ok: $* against $device"
 }
 
@@ -45,6 +47,8 @@ over_ipv4() {
         play pingpong "$role" 1024 datagram
     done
     play pingpong client 0 reliable
+    # Each side plays both roles in it.
+    play verbs-tour client 10001
 }
 
 over_tagged_ipv6() {

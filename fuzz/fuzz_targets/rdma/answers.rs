@@ -5,6 +5,7 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use mlx_core::rdma::{
     Access, AddressConfig, Endpoint, Gid, QueuePairConfig, Reliable, Request, SharedReceiveConfig,
+    WindowScope,
 };
 use mlx_core::regs::Opcode;
 use mlx_core::{Device, Error, Operation};
@@ -46,6 +47,7 @@ pub fn run(Input { infiniband, sizes, peer, answers }: Input) {
                 | Opcode::QUERY_HCA_VPORT_GID
                 | Opcode::QUERY_HCA_VPORT_PKEY
                 | Opcode::ACCESS_REG
+                | Opcode::QUERY_QP
         ) {
             let end = ANSWER.end.min(exchange.output.len());
             for (_, patch) in answers.iter().filter(|(query, _)| query % 24 == queries) {
@@ -102,8 +104,18 @@ async fn use_all(device: &mut Device<Interposer>, sizes: Sizes, changes: &[Patch
     let mut fast = device.create_fast_region(&domain, &[memory.whole()]).await?;
     pair.register(0, &mut fast, &[memory.whole()], Access::ALL)?;
     pair.invalidate(0, &fast)?;
+    let mut window = device.create_window(&domain, WindowScope::QueuePair).await?;
+    pair.change_key(window.bind(region.span(0, 1)?, Access::REMOTE_READ))?;
+    if !ethernet {
+        device.set_alternate_path(&mut pair, peer).await?;
+        device.migration(&pair).await?;
+    }
+    let xrcd = device.create_extended_domain().await?;
+    let config = QueuePairConfig::reliable().send_depth(1 + usize::from(sizes.sends));
+    device.create_queue_pair(&domain, &address, config.extended_sender(&xrcd)).await?;
+    device.create_queue_pair(&domain, &address, config.managed_sends()).await?;
     let mut flushed = 0;
     device.reset(pair, |_| flushed += 1).await?;
-    assert_eq!(flushed, 5);
+    assert_eq!(flushed, 6);
     device.deregister(region).await
 }

@@ -4,6 +4,7 @@
 
 mod answers;
 mod completions;
+mod transport;
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
@@ -12,9 +13,11 @@ use libfuzzer_sys::fuzz_target;
 enum Input {
     Completions(completions::Input),
     Answers(answers::Input),
+    Transport(transport::Input),
 }
 
 fuzz_target!(|input: Input| match input {
     Input::Completions(input) => completions::run(&input),
     Input::Answers(input) => answers::run(input),
+    Input::Transport(input) => transport::run(&input),
 });

@@ -70,6 +70,10 @@ pub enum RdmaError {
     CompletionsPending,
     /// It is from before a [recovery](crate::Device::recover), which ends every RDMA object.
     Forgotten,
+    /// A queue pair was created without this option.
+    NotConfigured(&'static str),
+    /// A conductor has a step for the queue pair whose end is yet to be polled.
+    Conducted,
     /// The connection has no alternate path that both sides have armed.
     NotArmed,
     /// The subnet administrator refused a query, or knows no such path or group.
@@ -175,6 +179,10 @@ impl fmt::Display for RdmaError {
                 )
             }
             Self::Forgotten => f.write_str("that ended with the device's recovery: create it again"),
+            Self::NotConfigured(option) => write!(f, "the queue pair was created without `{option}`"),
+            Self::Conducted => {
+                f.write_str("a conductor is yet to enable the queue pair: poll or reset that first")
+            }
             Self::NotArmed => f.write_str("the connection has no alternate path that both sides have armed"),
             Self::PortInactive => f.write_str("the port is not active: is a subnet manager running?"),
             Self::QueryRefused(status) => write!(f, "the subnet administrator refused the query: {status}"),

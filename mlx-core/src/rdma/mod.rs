@@ -56,13 +56,19 @@ pub use memory::fast_region::FastRegion;
 pub use memory::key_change::KeyChange;
 pub use memory::loan::LoanKey;
 pub use memory::region::{Access, MemoryRegion, RemoteRegion, Span};
+pub use memory::window::{MemoryWindow, WindowScope};
 pub use mlx_regs::completion::CompletionSyndrome;
 pub use mlx_regs::congestion::CongestionRole;
 pub use queue_pair::completion::{Completion, Message, Origin, Outcome};
+pub use queue_pair::conduct::Step;
 pub use queue_pair::config::QueuePairConfig;
+pub use queue_pair::extended::ExtendedDomain;
 pub use queue_pair::migration::Migration;
 pub use queue_pair::request::{Request, Sink, Source};
-pub use queue_pair::service::{Connected, Datagram, Idle, Ready, Reliable, Service, Unreliable};
+pub use queue_pair::service::{
+    Connectable, Connected, Datagram, Extended, ExtendedReceiver, ExtendedSender, Idle, Ready, Reliable,
+    Service, Unreliable,
+};
 pub use queue_pair::shared_completion::{SharedCompletionConfig, SharedCompletionQueue};
 pub use queue_pair::shared_receive::{SharedReceiveConfig, SharedReceiveQueue};
 pub use queue_pair::{Batch, QueuePair};

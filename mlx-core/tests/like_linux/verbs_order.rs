@@ -21,8 +21,8 @@ const CLEARED: &str = "every address is cleared before RoCE goes off (mlx5_ib_ro
 const DRAINED: &str = "a running member of a shared queue is failed before it is reset (__ib_drain_srq)";
 const OFF: &str = "RoCE is off before the function is torn down (mlx5_disable_eth)";
 
-/// The examples, which both drivers play, have no shared queue, and Linux's side is never torn down.
-pub(crate) const OF_EXAMPLES: &[&str] = &[ON_BEFORE_ADDRESSES, LISTED, OWN_ADDRESS, RESET, CLEARED];
+/// In the examples, which both drivers play, Linux's side is never torn down.
+pub(crate) const OF_EXAMPLES: &[&str] = &[ON_BEFORE_ADDRESSES, LISTED, OWN_ADDRESS, RESET, CLEARED, DRAINED];
 
 /// A command that succeeded: its input and its output.
 type Command = (Vec<u8>, Vec<u8>);
@@ -75,7 +75,9 @@ impl Function {
                 }
             }
             Opcode::CREATE_QP => {
-                let shares = at::<CreateQueuePair>(input, 0).qpc().rq_type() == ReceiveSource::SHARED;
+                let context = *at::<CreateQueuePair>(input, 0).qpc();
+                let shares =
+                    context.rq_type() == ReceiveSource::SHARED && context.st() != Service::EXTENDED_RELIABLE;
                 self.pairs.insert(at::<CreateQueuePairReply>(output, 0).qpn(), (shares, Opcode::TO_RST_QP));
             }
             Opcode::RST2INIT_QP
@@ -141,7 +143,7 @@ fn tour() -> Result<Vec<Command>, mlx_core::Error> {
 #[test]
 #[cfg(feature = "rdma")]
 fn this_driver_keeps_the_rules_and_each_notices_a_missing_command() {
-    let (commands, all) = (tour().unwrap(), [OF_EXAMPLES, &[DRAINED, OFF]].concat());
+    let (commands, all) = (tour().unwrap(), [OF_EXAMPLES, &[OFF]].concat());
     assert_eq!(complaints(&commands, &all), BTreeSet::new());
     let without = |place| [&commands[..place], &commands[place + 1..]].concat();
     let is_needed = |&place: &usize| at::<CommandHeader>(&commands[place].0, 0).opcode() != Opcode::CREATE_QP;

@@ -6,8 +6,10 @@ mod bench_top;
 
 mod addresses;
 mod cards;
+mod conducted;
 mod datagrams;
 mod events;
+mod extended;
 mod failures;
 mod lies;
 mod loans;
@@ -21,3 +23,4 @@ mod rig;
 mod shared_completions;
 mod sleeping;
 mod stress;
+mod windows;

@@ -218,6 +218,12 @@ impl Model {
         Ok(())
     }
 
+    /// A queue's doorbell page, and how many entries it has had.
+    pub(crate) fn page_and_completions(&self, number: u32) -> Option<(u32, u32)> {
+        let queue = self.function.objects.completion_queues.get(&number)?;
+        Some((queue.context.uar_page(), queue.produced))
+    }
+
     pub(crate) fn complete(&mut self, number: u32, entry: CompletionEntry) {
         match self.function.objects.completion_queues.get(&number) {
             Some(queue) if queue.context.cqe_comp_en() => self.compress(number, entry),

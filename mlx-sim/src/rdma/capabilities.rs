@@ -6,9 +6,8 @@ use mlx_regs::transport::{AtomicCapabilities, AtomicOperations};
 use crate::{Options, Profile};
 
 pub(crate) fn assume_rdma(general: &mut GeneralCapabilities, profile: Profile, options: &Options) {
-    // Not implemented: cross-channel requests,
-    // signatures, short address vectors, and data inside completions.
-    general.set_cd(false).set_drain_sigerr(false);
+    // Not implemented: signatures, short address vectors, and data inside completions.
+    general.set_drain_sigerr(false);
     general.set_compact_address_vector(false).set_sctr_data_cqe(false);
 
     if !options.roce && !profile.is_infiniband() && profile != Profile::Cx6Dx {

@@ -7,6 +7,7 @@ mod addresses;
 mod agent;
 mod capabilities;
 mod congestion;
+mod cross_channel;
 mod datagram;
 mod delivery;
 mod extended;
@@ -54,6 +55,8 @@ pub(crate) struct Rdma {
     pub(crate) counters: BTreeMap<u8, QueryQueueCountersReply>,
     /// Packets on their way back into the function, each with a queue pair that must not get it.
     looped: VecDeque<(Vec<u8>, Option<u32>)>,
+    /// The queue pairs that wait on each completion queue.
+    waiting: BTreeMap<u32, BTreeSet<u32>>,
     /// The queue pairs in error, and when their receive rings are next looked at.
     failed: BTreeSet<u32>,
     next_sweep: Duration,

@@ -14,6 +14,7 @@ use mlx_regs::work_request::{BLOCK_SIZE, ControlSegment};
 use zerocopy::IntoBytes;
 
 use super::Rdma;
+use super::cross_channel::uses_cross_channel;
 use super::requester::Requester;
 use super::responder::Responder;
 use crate::datapath::{KeyUser, WorkQueue};
@@ -167,12 +168,9 @@ impl Model {
         };
         ensure(available, "the function has no such service, or no more of it")?;
         ensure(context.state() == QueuePairState::RESET, "a queue pair starts in the reset state")?;
-        let special = context.wq_signature()
-            || context.cd_master()
-            || context.cd_slave_send()
-            || context.cd_slave_receive();
+        ensure(general.cd() || !uses_cross_channel(context), "the function has no cross-channel requests")?;
         ensure(
-            !special
+            !context.wq_signature()
                 && context.offload_type() | context.ulp_stateless_offload_mode() == 0
                 && (context.deth_sqpn() == 0 || general.set_deth_sqpn() && context.st() == Service::DATAGRAM),
             "this kind of queue pair is not modelled",
@@ -296,7 +294,8 @@ impl Model {
     pub(crate) fn ring_queue_pair(&mut self, page: u32, written: &[u8]) {
         let number = padded::<ControlSegment>(written).queue_number();
         let Some(pair) = self.function.objects.rdma.pairs.get_mut(&number) else { return };
-        let Some(ring) = pair.send.as_ref().filter(|_| pair.context.uar_page() == page) else {
+        let has_doorbell = pair.context.uar_page() == page && !pair.context.cd_slave_send();
+        let Some(ring) = pair.send.as_ref().filter(|_| has_doorbell) else {
             return self.bus.violate(Violation::StrayDoorbell { queue: pair.object(), page });
         };
         if pair.context.state() < QueuePairState::READY_TO_SEND {
@@ -384,5 +383,6 @@ impl Model {
         entry.set_user_index(user_index.or(pair.shared_queue()).unwrap_or(0));
         entry.set_qpn(pair.number).set_wqe_counter(index);
         self.complete(queue, entry);
+        self.wake_waiting(queue);
     }
 }

@@ -128,7 +128,10 @@ impl Model {
         }
         let objects = &mut self.function.objects;
         let source = objects.rdma.source(pair);
-        let posted = source.map_or(0, |(work, ..)| work.posted_receives(&mut self.bus));
+        let posted = source.map_or(0, |(work, ..)| match pair.context.cd_slave_receive() {
+            true => pair.responder.enabled.wrapping_sub(work.consumed),
+            false => work.posted_receives(&mut self.bus),
+        });
         let Some((work, index, linked)) = source.filter(|_| posted > 0) else {
             let counters = objects.out_of_buffer.entry(pair.context.counter_set_id().into());
             counters.and_modify(|dropped| *dropped = dropped.wrapping_add(1));

@@ -4,7 +4,7 @@ use mlx_regs::Layout;
 use mlx_regs::address::AddressVector;
 use mlx_regs::queue_pair::Service;
 use mlx_regs::shared_receive::ExtendedSegment;
-use mlx_regs::transport::{AtomicSegment, InlineSegment, RemoteSegment};
+use mlx_regs::transport::{AtomicSegment, CrossChannelSegment, InlineSegment, RemoteSegment};
 use mlx_regs::work_request::{BLOCK_SIZE, ControlSegment, DataSegment, SEGMENT_SIZE, SendOpcode};
 
 use super::packet::{Extra, Header, Kind};
@@ -53,6 +53,8 @@ pub(super) enum Action {
     Transfer(Message),
     /// The segments of a registration (UMR) after its control segment.
     Register(Vec<u8>),
+    /// A wait or an enable.
+    Coordinate(CrossChannelSegment),
     Fail(Failure),
 }
 
@@ -76,11 +78,18 @@ impl Request {
             Some(rest)
                 if control.index() == index
                     && control.queue_number() == pair.number
-                    && control.opmod() == 0 =>
+                    && control.opmod() == 0
+                    // Nothing settles whether an enable counts requests or blocks.
+                    && !(pair.context.cd_slave_send() && usize::from(control.segments()) * SEGMENT_SIZE > BLOCK_SIZE) =>
             {
                 match control.opcode() {
                     SendOpcode::NOP => Action::Nothing,
                     SendOpcode::UMR => Action::Register(rest.to_vec()),
+                    SendOpcode::WAIT | SendOpcode::SEND_ENABLE | SendOpcode::RECEIVE_ENABLE
+                        if pair.context.cd_master() =>
+                    {
+                        take(&mut &*rest).map_or_else(Action::Fail, Action::Coordinate)
+                    }
                     _ => message(pair, bus, &control, rest).map_or_else(Action::Fail, Action::Transfer),
                 }
             }

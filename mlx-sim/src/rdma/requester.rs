@@ -33,7 +33,7 @@ pub(super) struct Requester {
     /// How far into the ring the card may read, and how far it has.
     pub(super) released: u16,
     fetched: u16,
-    /// A request that waits at a fence, or for a read to finish.
+    /// A request that waits at a fence, for a read to finish, or on a completion queue.
     held: Option<Request>,
     pub(super) started: VecDeque<Started>,
     /// A key that a registration has changed, and the end of the requests that were already posted then.
@@ -133,7 +133,9 @@ impl Model {
             return false;
         }
         let Some(mut request) = self.next_request(pair) else { return false };
-        if pair.requester.must_wait(&request, 1 << pair.context.log_sra_max()) {
+        if pair.requester.must_wait(&request, 1 << pair.context.log_sra_max())
+            || !self.coordinate(pair, &mut request)
+        {
             pair.requester.held = Some(request);
             return false;
         }

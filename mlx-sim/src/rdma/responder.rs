@@ -28,6 +28,8 @@ pub(super) struct Responder {
     open: Option<(Header, usize)>,
     /// The request that the open message fills. An unreliable message that breaks off leaves it to the next.
     pub(super) receive: Option<Receive>,
+    /// How far into a managed ring the card may read.
+    pub(super) enabled: u16,
     /// The shared queue that the last extended request named.
     pub(super) target: Option<(u32, ExtendedQueueContext)>,
     /// What the last atomic operations found, by sequence number, since a repeated one must not run again.

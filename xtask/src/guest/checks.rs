@@ -38,12 +38,16 @@ pub(crate) fn linux(context: &Context) -> Result<Outcome> {
 pub(crate) fn rdma_peers(context: &Context) -> Result<Outcome> {
     let (shell, logs) = (context.shell, paths::target().join("verbs-logs"));
     shell.remove_path(&logs)?;
-    let peer = paths::root().join("xtask/guest/verbs_peer.py");
+    let peer = ["peer", "side", "tour"]
+        .map(|part| format!("--file={}/xtask/guest/verbs_{part}.py", paths::root().display()));
     for (profile, drivers) in [("cx4lx", &["rdma_rxe", "mlx5_ib"][..]), ("cx5", &["mlx5_ib"])] {
         let out = logs.join(profile);
-        let options =
-            [&["--sim=--roce", "--sim=--strict", "--file", text(&peer)?, "--out", text(&out)?], drivers]
-                .concat();
+        let options = [
+            &["--sim=--roce", "--sim=--strict", "--out", text(&out)?][..],
+            &peer.each_ref().map(String::as_str),
+            drivers,
+        ]
+        .concat();
         run(context, "rdma-peers.sh", &[profile; 2], &options)?;
     }
     compare(context, "queue_pairs_and_regions", "MLX_VERBS_LOGS", &logs)

@@ -7,7 +7,8 @@ use crate::hal::Hal;
 use crate::rdma::queue_pair::send::RawRequest;
 use crate::rdma::queue_pair::untyped::UntypedBatch;
 use crate::rdma::{
-    Access, Batch, Buffer, Extent, FastRegion, LoanKey, QueuePair, RdmaError, Ready, Refused, Reliable,
+    Access, Batch, Buffer, Extent, FastRegion, LoanKey, MemoryWindow, QueuePair, RdmaError, Ready, Refused,
+    Reliable, Span,
 };
 
 #[derive(Debug)]
@@ -16,10 +17,12 @@ pub(super) enum Change<'a> {
     Close(&'a FastRegion),
     Lend(&'a mut LoanKey, Buffer, Access),
     Recall(&'a mut LoanKey),
+    Bind(&'a mut MemoryWindow, Span, Access),
+    Unbind(&'a MemoryWindow),
 }
 
-/// A registration or an invalidation, of a [`FastRegion`] or a [`LoanKey`], for [`QueuePair::change_key`] or
-/// [`Batch::change_key`].
+/// A registration or an invalidation, of a [`FastRegion`], a [`LoanKey`] or a [`MemoryWindow`], for
+/// [`QueuePair::change_key`] or [`Batch::change_key`].
 #[derive(Debug)]
 #[must_use]
 #[doc(alias = "REG_MR", alias = "LOCAL_INV")]
@@ -68,6 +71,8 @@ impl<'a> KeyChange<'a> {
             Change::Close(region) => region.post_close(batch, request),
             Change::Lend(key, buffer, access) => return key.post_lend(batch, request, buffer, access),
             Change::Recall(key) => key.post_recall(batch, request),
+            Change::Bind(window, span, access) => window.post_bind(batch, request, span, access),
+            Change::Unbind(window) => window.post_unbind(batch, request),
         };
         posted.map_err(|error| Refused { error, returned: None })
     }

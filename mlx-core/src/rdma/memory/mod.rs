@@ -7,3 +7,4 @@ pub(super) mod keyring;
 pub(super) mod loan;
 pub(super) mod region;
 mod translation;
+pub(super) mod window;

@@ -6,12 +6,14 @@ use core::time::Duration;
 
 use mlx_regs::queue_pair::{CreateQueuePair, Service as Code};
 
+use super::conduct::Part;
 use super::hub::{HubHandle, Member};
 use super::life::Life;
 use super::members::Members;
 use super::receive::Shape;
 use super::send::{FEWEST_BLOCKS, Sends};
 use super::shared_receive::SharedReceives;
+use super::ticket::Tickets;
 use super::untyped::Pair;
 use crate::command::CommandQueue;
 use crate::dma::Lease;
@@ -19,7 +21,8 @@ use crate::hal::Hal;
 use crate::queue::{Completions, Reporting};
 use crate::rdma::address::path::Patience;
 use crate::rdma::{
-    Access, Connected, Datagram, Reliable, Service, SharedCompletionQueue, SharedReceiveQueue, Unreliable,
+    Access, Connected, Datagram, ExtendedDomain, ExtendedReceiver, ExtendedSender, Reliable, Service,
+    SharedCompletionQueue, SharedReceiveQueue, Unreliable,
 };
 use crate::{CompletionQueue, EventQueue, MemoryNeeds};
 
@@ -54,6 +57,9 @@ pub(crate) struct Settings {
     pub(crate) sends_as: u8,
     /// The most reads that it asks for at once, and that it answers.
     pub(crate) reads: (u8, u8),
+    /// Whether it is the receiving end of XRC.
+    pub(crate) is_receiver: bool,
+    pub(super) part: Part,
 }
 
 impl Settings {
@@ -65,9 +71,23 @@ impl Settings {
         matches!(self.service, Code::RELIABLE | Code::EXTENDED_RELIABLE)
     }
 
-    /// The blocks of the send ring. A small datagram takes two, and any other small request one.
+    /// Whether it has requests that are acknowledged.
+    pub(crate) const fn asks(&self) -> bool {
+        self.is_reliable() && !self.is_receiver
+    }
+
+    /// Whether it acknowledges its peer's.
+    pub(crate) const fn answers(&self) -> bool {
+        matches!(self.service, Code::RELIABLE) || self.is_receiver
+    }
+
+    pub(crate) const fn log_blocks_each(&self) -> u32 {
+        matches!(self.service, Code::DATAGRAM | Code::EXTENDED_RELIABLE) as u32
+    }
+
+    /// The blocks of the send ring. A small datagram or request of XRC may take two, and any other one.
     pub(crate) const fn blocks(&self) -> usize {
-        let blocks = (at_most(self.send_depth, DEEPEST) << self.is_datagram() as u32).next_power_of_two();
+        let blocks = (at_most(self.send_depth, DEEPEST) << self.log_blocks_each()).next_power_of_two();
         if blocks < FEWEST_BLOCKS { FEWEST_BLOCKS } else { blocks }
     }
 
@@ -104,6 +124,7 @@ pub struct QueuePairConfig<'a, S> {
     pub(crate) shared: Option<&'a Lease<SharedReceives>>,
     pub(super) sends_on: Option<&'a HubHandle>,
     receives_on: Option<&'a HubHandle>,
+    pub(super) extended: Option<&'a ExtendedDomain>,
     service: PhantomData<S>,
 }
 
@@ -134,6 +155,8 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
             management: None,
             sends_as: 0,
             reads: (u8::MAX, u8::MAX),
+            is_receiver: false,
+            part: Part::NONE,
         };
         Self {
             settings,
@@ -141,18 +164,20 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
             shared: None,
             sends_on: None,
             receives_on: None,
+            extended: None,
             service: PhantomData,
         }
     }
 
     /// The same options, whose service only the settings tell.
-    pub(crate) const fn of_service(self) -> QueuePairConfig<'a, ()> {
+    pub(crate) const fn of_service<T>(self) -> QueuePairConfig<'a, T> {
         QueuePairConfig {
             settings: self.settings,
             reporting: self.reporting,
             shared: self.shared,
             sends_on: self.sends_on,
             receives_on: self.receives_on,
+            extended: self.extended,
             service: PhantomData,
         }
     }
@@ -230,7 +255,7 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
         let mut shape = self.settings.receives();
         (shape.depth, shape.spans) = (at_most(shape.depth, DEEPEST), at_most(shape.spans, 32));
         let receives = if self.shared.is_some() { Members::MEMORY } else { shape.memory() };
-        let rings = Sends::memory(blocks, S::IS_RELIABLE).plus(receives);
+        let rings = Sends::memory(blocks, self.settings.asks()).plus(receives);
         let sent = match self.sends_on {
             Some(_) => Member::MEMORY,
             None => Completions::memory((blocks + shape.depth).next_power_of_two()),
@@ -241,6 +266,8 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
             .plus(if received { sent.plus(Member::MEMORY) } else { sent })
             .plus(MemoryNeeds::private(Lease::<Pair>::BYTES, 1))
             .plus(Life::MEMORY)
+            .plus(if self.settings.part.is_managed() { Tickets::MEMORY } else { MemoryNeeds::objects(0) })
+            .plus(MemoryNeeds::objects(self.settings.is_receiver as usize))
             .plus(MemoryNeeds::objects(5))
     }
 }
@@ -304,6 +331,29 @@ impl QueuePairConfig<'_, Reliable> {
     pub const fn receiver_delay(mut self, delay: Duration) -> Self {
         self.settings.receiver_delay = delay_code(delay);
         self
+    }
+}
+
+impl<'a> QueuePairConfig<'a, Reliable> {
+    /// Makes it the sending end of an XRC connection. `domain` is any of this device's: it gives the peer no rights.
+    pub const fn extended_sender(
+        mut self,
+        domain: &'a ExtendedDomain,
+    ) -> QueuePairConfig<'a, ExtendedSender> {
+        (self.settings.service, self.extended) = (Code::EXTENDED_RELIABLE, Some(domain));
+        (self.settings.access, self.settings.receive_depth) = (Access::LOCAL_READ, 0);
+        self.of_service()
+    }
+
+    /// Makes it the receiving end of an XRC connection, through which the peer reaches the SRQs of `domain`.
+    pub const fn extended_receiver(
+        mut self,
+        domain: &'a ExtendedDomain,
+    ) -> QueuePairConfig<'a, ExtendedReceiver> {
+        (self.settings.service, self.extended) = (Code::EXTENDED_RELIABLE, Some(domain));
+        self.settings.receive_depth = 0;
+        (self.settings.is_receiver, self.settings.send_depth, self.settings.blue_flame) = (true, 1, false);
+        self.of_service()
     }
 }
 

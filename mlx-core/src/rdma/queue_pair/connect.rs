@@ -10,6 +10,7 @@ use mlx_regs::queue_pair::{
 };
 
 use super::create::check_mtu;
+use super::extended;
 use super::members::{self, Members};
 use super::untyped::{Pair, Receiving, UntypedQueuePair};
 use crate::device::{Control, Kind, Recovery, field};
@@ -41,7 +42,7 @@ struct Connection {
 impl<H: Hal> UntypedQueuePair<H> {
     /// Makes it ready to receive and send: along `path`, unless it is for datagrams.
     pub(crate) async fn open(&mut self, control: &mut Control, path: Option<Path>) -> Result<(), Error> {
-        let (number, pair) = (self.pair.sends.number, &mut *self.pair);
+        let (number, (claim, pair)) = (self.pair.sends.number, self.pair.claim_and_state());
         pair.check_changeable(control)?;
         let connection = match path {
             Some(path) => {
@@ -53,7 +54,11 @@ impl<H: Hal> UntypedQueuePair<H> {
         };
         pair.check_fresh(&*self.hal, &control.platform).await?;
         Members::of(control)?.note_receiving(number);
-        control.run(&pair.start_receiving(control, connection.as_ref())).await?;
+        let command = pair.start_receiving(control, connection.as_ref());
+        match pair.settings.is_receiver {
+            true => extended::start_receiver(control, claim, &command).await?,
+            false => control.run(&command).await?,
+        }
         control.run(&pair.start_sending(control, connection.as_ref())).await?;
         pair.sends.open();
         Ok(())
@@ -64,12 +69,18 @@ impl<H: Hal> UntypedQueuePair<H> {
         control: &mut Control,
         returned: &mut impl FnMut(Completion),
     ) -> Result<(), Error> {
+        if let Some(enablers) = &self.pair.enablers {
+            enablers.check_none_pending()?;
+        }
         self.life.note_reset();
-        let pair = &mut *self.pair;
+        let (claim, pair) = self.pair.claim_and_state();
         pair.check_changeable(control)?;
         let (syndrome, request) = (CompletionSyndrome::FLUSHED, pair.sends.head() as u16);
         pair.sends.stop(QueueError::Failed { syndrome, vendor_syndrome: 0, request });
         members::drain(control, pair.sends.number).await?;
+        if pair.settings.is_receiver {
+            extended::stop_receiver(control, claim).await?;
+        }
         control.run(ToReset::default().set_qpn(pair.sends.number)).await?;
         // SAFETY: the card has just confirmed the reset.
         unsafe { pair.restart(&*self.hal, &control.platform, returned) }.await?;
@@ -107,11 +118,16 @@ impl Pair {
         if self.settings.management.is_some() {
             context.primary_address_path_mut().set_vhca_port_num(PORT);
         }
+        // Nor does it name the placeholders of XRC again.
+        if self.extended.is_some() {
+            context.set_cqn_rcv(0);
+            context.set_cqn_snd(if self.settings.is_receiver { 0 } else { context.cqn_snd() });
+        }
         *context.set_log_ack_req_freq(LOG_ACKNOWLEDGE_EVERY)
     }
 
     fn grant(&self, context: &mut QueuePairContext) {
-        let (access, reliable) = (self.settings.access, context.st() == Code::RELIABLE);
+        let (access, reliable) = (self.settings.access, self.settings.answers());
         context
             .set_rwe(access.contains(Access::REMOTE_WRITE))
             .set_rre(reliable && access.contains(Access::REMOTE_READ));
@@ -164,7 +180,7 @@ impl Pair {
         } else {
             size_for_datagrams(context);
         }
-        if self.settings.service == Code::RELIABLE {
+        if self.settings.answers() {
             context.set_log_rra_max(self.endpoint.reads.next_power_of_two().ilog2() as u8);
             self.grant(context.set_min_rnr_nak(self.settings.receiver_delay));
             command.set_opt_param_mask(
@@ -180,11 +196,13 @@ impl Pair {
         *context = self.transition();
         context.set_next_send_psn(self.endpoint.first_packet);
         match connection {
-            Some(Connection { peer, patience, .. }) if self.settings.service == Code::RELIABLE => {
+            Some(Connection { peer, patience, .. }) if self.settings.is_reliable() => {
                 let (timeout, retries, for_receiver) = self.settings.patience(*patience);
                 let log_reads = peer.reads.min(self.settings.reads.0).max(1).ilog2() as u8;
-                context.set_log_sra_max(log_reads.min(control.info.general.log_max_ra_req_qp()));
-                context.set_retry_count(retries).set_rnr_retry(for_receiver);
+                if self.settings.asks() {
+                    context.set_log_sra_max(log_reads.min(control.info.general.log_max_ra_req_qp()));
+                    context.set_retry_count(retries).set_rnr_retry(for_receiver);
+                }
                 context.primary_address_path_mut().set_ack_timeout(timeout);
             }
             Some(_) => {}

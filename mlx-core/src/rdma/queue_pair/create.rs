@@ -5,14 +5,17 @@ use mlx_regs::queue_pair::{
 };
 use mlx_regs::work_request::{MAX_SEGMENTS, SEGMENT_SIZE};
 
+use super::conduct::{Enablers, Part};
 use super::config::DEEPEST;
 use super::connect::STARTED;
+use super::extended::Placeholder;
 use super::life::Life;
 use super::receive::Receives;
 use super::reporting::{Own, Unseated};
 use super::send::Sends;
 use super::shared_receive::check_receive_spans;
-use super::untyped::{BLUE_FLAME_BYTES, Pair, Receiving, UntypedQueuePair};
+use super::untyped::{BLUE_FLAME_BYTES, Pair, Receiving, Ringing, UntypedQueuePair};
+use super::writer::BLOCK_SEGMENTS;
 use crate::command::Request;
 use crate::device::{Control, Creating, Kind, Mishap, Owner, Recovery};
 use crate::dma::Lease;
@@ -53,7 +56,8 @@ impl<H: Hal> UntypedQueuePair<H> {
         } else {
             pair.doorbells = control.doorbells_for(owner).await?;
         }
-        pair.receive_completions = config.receives_on().map_or(pair.send_completions, |on| on.id);
+        let elsewhere = pair.extended.map(|it| it.completions).or(config.receives_on().map(|on| on.id));
+        pair.receive_completions = elsewhere.unwrap_or(pair.send_completions);
         try_blue_flame(control, owner, pair).await?;
         let number = create_pair(control, owner, pair).await?.number;
         (pair.sends.number, pair.endpoint.queue_pair) = (number, number);
@@ -82,10 +86,10 @@ fn prepare(
     config: &QueuePairConfig<'_, ()>,
 ) -> Result<(Lease<Pair>, Unseated), Error> {
     let (general, settings) = (&control.info.general, config.settings);
-    let is_reliable = settings.service == Code::RELIABLE;
     match settings.service {
         Code::RELIABLE => Error::require(general.rc(), "reliable connections (rc)"),
         Code::UNRELIABLE => Error::require(general.uc(), "unreliable connections (uc)"),
+        Code::EXTENDED_RELIABLE => Error::require(general.xrc(), "extended reliable connections (xrc)"),
         _ => Error::require(general.ud(), "datagrams (ud)"),
     }?;
     let (domain, (source, address)) = (domain.enter(control)?, address.source(control)?);
@@ -95,7 +99,7 @@ fn prepare(
         "a queue pair's send depth",
         settings.send_depth,
         1,
-        deepest >> u32::from(settings.service == Code::DATAGRAM),
+        deepest >> settings.log_blocks_each(),
     )?;
     Error::check_range("the number of retries", settings.retries.into(), 0, 7)?;
     Error::check_range(
@@ -108,10 +112,20 @@ fn prepare(
     (endpoint.mac, endpoint.lid, endpoint.queue_key) = (source.mac, source.lid, settings.queue_key);
     endpoint.mtu = check_mtu("the path MTU", settings.mtu.unwrap_or(source.mtu.into()), source.mtu)?;
     endpoint.reads =
-        if is_reliable { settings.reads.1.min(1 << general.log_max_ra_res_qp().min(7)) } else { 0 };
+        if settings.answers() { settings.reads.1.min(1 << general.log_max_ra_res_qp().min(7)) } else { 0 };
 
     let blocks = settings.blocks();
+    let mut extended = None;
     let (receives, mut received) = match config.shared {
+        None if let Some(domain) = config.extended => {
+            let ((number, _keeps_alive), placeholder) = (domain.enter(control)?, domain.placeholder());
+            let domain = if settings.is_receiver { number } else { placeholder.domain };
+            extended = Some(Placeholder { domain, ..placeholder });
+            (Receiving::Shared { number: placeholder.queue, _keeps_alive }, None)
+        }
+        Some(_) if config.extended.is_some() => {
+            return Err(Error::Invalid { reason: "a queue pair of XRC cannot have `shared_receives`" });
+        }
         Some(shared) if !shared.domain.is(&domain) => return Err(RdmaError::WrongDomain.into()),
         Some(shared) => {
             (Receiving::Shared { number: shared.number, _keeps_alive: shared.another_use() }, None)
@@ -128,8 +142,9 @@ fn prepare(
         &control.platform,
         domain.facts,
         blocks,
-        most_send_segments(control),
-        is_reliable,
+        // No source says whether an enable counts requests or blocks, so they must be the same.
+        if settings.part.managed_sends { BLOCK_SEGMENTS } else { most_send_segments(control) },
+        settings.asks(),
         source.mtu,
     )?;
     let shared_completions = [config.sends_on, config.receives_on()];
@@ -162,7 +177,9 @@ fn prepare(
         send_completions: config.sends_on.map_or(QueueId(0), |on| on.id),
         receive_completions: QueueId(0),
         doorbells: DoorbellPage::default(),
-        blue_flame: None,
+        extended,
+        enablers: Enablers::of(control, config)?,
+        ringing: if settings.part.managed_sends { Ringing::ByConductor } else { Ringing::Plain },
         domain,
         source,
         settings,
@@ -177,7 +194,9 @@ fn prepare(
 async fn try_blue_flame(control: &mut Control, owner: Owner<'_>, pair: &mut Pair) -> Result<(), Error> {
     let general = &control.info.general;
     let present = general.bf() && u32::from(general.log_bf_reg_size()) == (2 * BLUE_FLAME_BYTES).ilog2();
-    if !(present && pair.settings.blue_flame && control.properties.write_combining) {
+    // CORE-Direct works only among queues with one doorbell page.
+    let wanted = pair.settings.blue_flame && pair.settings.part == Part::NONE;
+    if !(present && wanted && control.properties.write_combining) {
         return Ok(());
     }
     if control.properties.atomic_doorbells {
@@ -186,7 +205,7 @@ async fn try_blue_flame(control: &mut Control, owner: Owner<'_>, pair: &mut Pair
             Err(error) => return error.unless_refused(),
         }
     }
-    pair.blue_flame = Some(0);
+    pair.ringing = Ringing::BlueFlame(0);
     Ok(())
 }
 
@@ -194,9 +213,14 @@ fn create_pair<'a>(control: &'a mut Control, owner: Owner<'_>, pair: &Pair) -> C
     let mut command = CreateQueuePair::default();
     let context = command.qpc_mut();
     *context = pair.context();
-    context.set_uar_page(pair.doorbells.number()).set_dbr_addr(pair.sends.ring.record_address());
-    context.set_log_sq_size(pair.sends.blocks().ilog2() as u8);
     context.set_user_index(pair.own.as_ref().map_or(0, |own| own.completions.user_index()));
+    context.set_xrcd(pair.extended.map_or(0, |it| it.domain)).set_no_sq(pair.settings.is_receiver);
+    if !context.no_sq() {
+        context.set_uar_page(pair.doorbells.number()).set_dbr_addr(pair.sends.ring.record_address());
+        context.set_log_sq_size(pair.sends.blocks().ilog2() as u8);
+    }
+    let Part { conducts, managed_sends, managed_receives } = pair.settings.part;
+    context.set_cd_master(conducts).set_cd_slave_send(managed_sends).set_cd_slave_receive(managed_receives);
     // As in Linux: format 1 is the card's default clock, and 0 the free-running one.
     context.set_fre(pair.settings.service == Code::RELIABLE).set_ts_format(pair.source.has_real_time.into());
     let receive_pages = match &pair.receives {
@@ -211,8 +235,9 @@ fn create_pair<'a>(control: &'a mut Control, owner: Owner<'_>, pair: &Pair) -> C
             None
         }
     };
-    let count = receive_pages.as_ref().map_or(0, ExactSizeIterator::len) + pair.sends.ring.pages().len();
-    let pages = &mut receive_pages.into_iter().flatten().chain(pair.sends.ring.pages());
+    let rings = [receive_pages, (!context.no_sq()).then(|| pair.sends.ring.pages())];
+    let count = rings.iter().flatten().map(ExactSizeIterator::len).sum();
+    let pages = &mut rings.into_iter().flatten().flatten();
     control.create(&QUEUE_PAIR, owner, Request::new(&command).listing(count, pages))
 }
 

@@ -9,6 +9,7 @@ use core::task::Poll;
 use mlx_regs::completion::CompletionEntry;
 
 use super::completion::essentials;
+use super::extended;
 use super::life::{Departures, Watch};
 use super::numbered::Numbered;
 use super::received::Received;
@@ -119,6 +120,8 @@ pub(crate) struct Hub {
 pub(crate) struct State {
     pub(super) completions: Completions,
     members: Numbered<PrivateBox<Member>>,
+    /// The SRQ of XRC that has this CQ to itself. Its entries name receivers, which are no members.
+    pub(super) extended: Option<SharedReceived>,
     /// How many of the unread entries have been counted for their members.
     counted: u32,
 }
@@ -153,7 +156,7 @@ impl Hub {
         let completions = reporter.completions(platform, function, entries)?;
         let hub = Self {
             function: function.clone(),
-            state: TryLock::new(State { completions, members: Numbered::new(), counted: 0 }),
+            state: TryLock::new(State { completions, members: Numbered::new(), extended: None, counted: 0 }),
             has_leavers: AtomicBool::new(false),
             closed: AtomicBool::new(false),
             departures,
@@ -221,7 +224,7 @@ impl Locked<'_> {
     #[inline(always)]
     fn poll(&mut self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
         for _ in 0..self.state.completions.entries() {
-            let State { completions, members, counted } = &mut *self.state;
+            let State { completions, members, counted, extended } = &mut *self.state;
             let Some(stamp) = completions.peek() else { break };
             let entry = essentials(completions.entry(hal), stamp);
             let (number, was_counted) = (entry.qpn(), *counted != 0);
@@ -233,7 +236,7 @@ impl Locked<'_> {
             };
             let Some(member) = members.get(number) else {
                 take_entry();
-                return Err(QueueError::Corrupt { field: "queue pair", value: number });
+                return extended::complete(extended.as_ref(), hal, entry).map(Some);
             };
             let cookie = (!member.handle.is_dropped()).then_some(member.cookie);
             let ended = if let Some(shared) = member.shared_for(&entry) {
@@ -276,7 +279,7 @@ impl Locked<'_> {
 
     /// Counts the entries that have come since this was last done, so that each is looked at only once.
     pub(super) fn count(&mut self, platform: &Platform) {
-        let State { completions, members, counted } = &mut *self.state;
+        let State { completions, members, counted, .. } = &mut *self.state;
         while let Some(entry) = completions.ahead(&**platform, *counted) {
             members.get(entry.qpn()).into_iter().for_each(|member| member.unread += 1);
             *counted += 1;
@@ -397,7 +400,7 @@ struct Extracted<'a, H: Hal> {
 
 impl<H: Hal> Drop for Extracted<'_, H> {
     fn drop(&mut self) {
-        let State { completions, members, counted } = self.state;
+        let State { completions, members, counted, .. } = self.state;
         *counted -= completions.remove(self.hal, self.seen, |entry| {
             let member = members.get(entry.qpn()).filter(|member| (self.chosen)(member, entry));
             member.map(|member| member.unread = member.unread.saturating_sub(1)).is_some()

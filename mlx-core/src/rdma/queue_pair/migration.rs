@@ -7,7 +7,7 @@ use mlx_regs::queue_pair::{
 use super::untyped::UntypedQueuePair;
 use crate::device::Control;
 use crate::hal::Hal;
-use crate::rdma::{Connected, Path, QueuePair, RdmaError};
+use crate::rdma::{Connectable, Path, QueuePair, RdmaError};
 use crate::{Device, Error};
 
 /// Whether a connection can move to an alternate path.
@@ -32,7 +32,7 @@ impl<H: Hal> Device<H> {
     /// that it gets after that, so one reliable request arms both. Call this again after
     /// [`Event::PathMigrated`](crate::Event::PathMigrated), once the peer has moved too: it has when a request
     /// has completed since.
-    pub async fn set_alternate_path<S: Connected>(
+    pub async fn set_alternate_path<S: Connectable>(
         &mut self,
         queue_pair: &mut QueuePair<H, S>,
         path: impl Into<Path>,
@@ -41,7 +41,7 @@ impl<H: Hal> Device<H> {
     }
 
     /// Asks the card whether the connection can move.
-    pub async fn migration<S: Connected>(
+    pub async fn migration<S: Connectable>(
         &mut self,
         queue_pair: &QueuePair<H, S>,
     ) -> Result<Migration, Error> {
@@ -49,7 +49,7 @@ impl<H: Hal> Device<H> {
     }
 
     /// Moves an armed connection to its alternate path now. The peer follows at the next packet.
-    pub async fn migrate<S: Connected>(&mut self, queue_pair: &mut QueuePair<H, S>) -> Result<(), Error> {
+    pub async fn migrate<S: Connectable>(&mut self, queue_pair: &mut QueuePair<H, S>) -> Result<(), Error> {
         let (untyped, control) = (&queue_pair.untyped, self.control().await);
         if Migration::of(&untyped.query(control).await?)? != Migration::Armed {
             return Err(RdmaError::NotArmed.into());

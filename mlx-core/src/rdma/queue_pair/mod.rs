@@ -1,9 +1,11 @@
 //! Queue pairs. `untyped` does the work for any service and state, and the types here rule out what each cannot do.
 
 pub(super) mod completion;
+pub(super) mod conduct;
 pub(super) mod config;
 pub(super) mod connect;
 pub(super) mod create;
+pub(super) mod extended;
 mod hub;
 pub(super) mod life;
 pub(super) mod members;
@@ -29,7 +31,7 @@ use core::marker::PhantomData;
 
 use self::untyped::{UntypedBatch, UntypedQueuePair};
 use super::{
-    Buffer, Completion, Connected, Datagram, DatagramAddress, Domain, Endpoint, Idle, LocalAddress, Path,
+    Buffer, Completion, Connectable, Datagram, DatagramAddress, Domain, Endpoint, Idle, LocalAddress, Path,
     QueuePairConfig, RdmaError, Ready, Refused, Request, Service, Sink,
 };
 use crate::hal::Hal;
@@ -94,7 +96,7 @@ impl<H: Hal> Device<H> {
     ///
     /// The peer does the same with this side's endpoint. A reliable request that comes before it has is
     /// sent again, within the retries. If firmware refuses, reset the queue pair before trying again.
-    pub async fn connect<S: Connected>(
+    pub async fn connect<S: Connectable>(
         &mut self,
         mut queue_pair: QueuePair<H, S, Idle>,
         path: impl Into<Path>,

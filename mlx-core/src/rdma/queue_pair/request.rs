@@ -4,7 +4,9 @@ use core::marker::PhantomData;
 
 use mlx_regs::work_request::SendOpcode;
 
-use crate::rdma::{Buffer, Connected, Datagram, DatagramAddress, Reliable, RemoteRegion, Span};
+use crate::rdma::{
+    Buffer, Connected, Datagram, DatagramAddress, ExtendedSender, Reliable, RemoteRegion, Span,
+};
 
 #[derive(Debug)]
 pub(crate) enum Data<'a> {
@@ -95,6 +97,8 @@ pub struct Request<'a, S> {
     pub(crate) signalled: bool,
     pub(crate) solicited: bool,
     pub(crate) fenced: bool,
+    /// With XRC, the peer's SRQ.
+    pub(crate) queue: Option<u32>,
     service: PhantomData<S>,
 }
 
@@ -111,6 +115,7 @@ impl<'a, S> Request<'a, S> {
             signalled: true,
             solicited: false,
             fenced: false,
+            queue: None,
             service,
         }
     }
@@ -197,6 +202,21 @@ impl<'a> Request<'a, Reliable> {
     pub fn fenced(mut self) -> Self {
         self.fenced = true;
         self
+    }
+
+    /// Makes it a request of XRC, for the peer's SRQ of that [number](crate::rdma::SharedReceiveQueue::number).
+    #[inline(always)]
+    #[doc(alias = "remote_srqn")]
+    pub fn to_queue(self, number: u32) -> Request<'a, ExtendedSender> {
+        let Self { opcode, immediate, target, data, id, signalled, solicited, fenced, .. } = self;
+        Request {
+            id,
+            signalled,
+            solicited,
+            fenced,
+            queue: Some(number),
+            ..Request::new(opcode, immediate, target, data)
+        }
     }
 }
 

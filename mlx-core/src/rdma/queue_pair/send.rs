@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use mlx_regs::shared_receive::ExtendedSegment;
 use mlx_regs::transport::{AtomicSegment, Fence, InlineSegment};
 use mlx_regs::work_request::{BLOCK_SIZE, ControlSegment, SEGMENT_SIZE, SendOpcode};
 use zerocopy::IntoBytes;
@@ -15,6 +16,7 @@ use crate::dma::handover::{self, Giver};
 use crate::dma::try_lock::TryLock;
 use crate::dma::{Platform, Ring, Shared, Use};
 use crate::hal::Hal;
+use crate::queue::NUMBER_MASK;
 use crate::rdma::memory::domain::DomainFacts;
 use crate::rdma::{Buffer, Completion, RdmaError, Refused, Request, Span};
 use crate::{Error, MemoryNeeds, QueueError};
@@ -181,11 +183,14 @@ impl Sends {
     ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
         let Request { opcode, target, mut data, .. } = request;
         let reading = opcode == SendOpcode::RDMA_READ;
-        if let Err(error) = self.admit(at, &target, &data, reading) {
+        if let Err(error) = self.admit(at, &target, request.queue, &data, reading) {
             return Err(Refused { error, returned: data.into_buffer() });
         }
         let mut kind = if request.signalled { Kind::Signalled } else { Kind::Silent };
         let mut writer = Writer::new(&self.ring, at.head);
+        if let Some(number) = request.queue {
+            writer.bytes({ ExtendedSegment::ZERO }.set_xrc_srqn(number).as_bytes());
+        }
         match target {
             Target::Peer => {}
             Target::Memory(place) => writer.remote(place),
@@ -258,6 +263,7 @@ impl Sends {
         &mut self,
         at: &Cursor,
         target: &Target<'_>,
+        queue: Option<u32>,
         data: &Data<'_>,
         reading: bool,
     ) -> Result<(), RdmaError> {
@@ -267,6 +273,8 @@ impl Sends {
             Target::Word { .. } if !self.has_atomics => return Err(RdmaError::NoAtomics),
             Target::Word { .. } | Target::Datagram(_) => 4,
         };
+        let header = header + usize::from(queue.is_some());
+        RdmaError::check_address(queue.unwrap_or(0) <= NUMBER_MASK, "an SRQ's number has 24 bits")?;
         let body = match data {
             Data::Inline([]) => 0,
             Data::Inline(bytes) if bytes.len() < FIRST_INLINE => 1,

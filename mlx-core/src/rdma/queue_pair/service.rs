@@ -3,18 +3,20 @@
 pub(crate) mod sealed {
     pub trait Service: Copy + core::fmt::Debug + Send + Sync + 'static {
         const CODE: mlx_regs::queue_pair::Service;
-        const IS_RELIABLE: bool = Self::CODE.0 == mlx_regs::queue_pair::Service::RELIABLE.0;
         const IS_DATAGRAM: bool = Self::CODE.0 == mlx_regs::queue_pair::Service::DATAGRAM.0;
     }
 }
 
 use mlx_regs::queue_pair::Service as Code;
 
-/// [`Reliable`], [`Unreliable`] or [`Datagram`]. The card has no reliable datagram service.
+/// [`Reliable`], [`Unreliable`], [`Datagram`], or one end of XRC. The card has no reliable datagram service.
 pub trait Service: sealed::Service {}
 
 /// A service with one peer.
-pub trait Connected: Service {}
+pub trait Connectable: Service {}
+
+/// A service whose requests need no address: [`Reliable`] or [`Unreliable`].
+pub trait Connected: Connectable {}
 
 /// A connection that delivers each message once and in order. It has every operation.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +36,31 @@ pub enum Unreliable {}
 #[doc(alias = "UD")]
 pub enum Datagram {}
 
+/// The sending end of an XRC connection. Each request [names](crate::rdma::Request::to_queue) one of the peer's SRQs.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[doc(alias = "XRC", alias = "IBV_QPT_XRC_SEND")]
+pub enum ExtendedSender {}
+
+/// The receiving end of an XRC connection. It has no requests, receives or completions of its own.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[doc(alias = "XRC", alias = "IBV_QPT_XRC_RECV")]
+pub enum ExtendedReceiver {}
+
+/// Marks an SRQ of XRC, which no queue pair joins.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub enum Extended {}
+
+impl sealed::Service for ExtendedSender {
+    const CODE: Code = Code::EXTENDED_RELIABLE;
+}
+
+impl sealed::Service for ExtendedReceiver {
+    const CODE: Code = Code::EXTENDED_RELIABLE;
+}
+
 impl sealed::Service for Reliable {
     const CODE: Code = Code::RELIABLE;
 }
@@ -49,6 +76,12 @@ impl sealed::Service for Datagram {
 impl Service for Reliable {}
 impl Service for Unreliable {}
 impl Service for Datagram {}
+impl Service for ExtendedSender {}
+impl Service for ExtendedReceiver {}
+impl Connectable for Reliable {}
+impl Connectable for Unreliable {}
+impl Connectable for ExtendedSender {}
+impl Connectable for ExtendedReceiver {}
 impl Connected for Reliable {}
 impl Connected for Unreliable {}
 

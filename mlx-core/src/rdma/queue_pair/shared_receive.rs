@@ -5,17 +5,18 @@ use core::marker::PhantomData;
 
 use mlx_regs::doorbell::record;
 use mlx_regs::receive_pool::{CreateReceivePool, DestroyReceivePool, ReceivePoolState};
-use mlx_regs::shared_receive::ModifyReceivePool;
+use mlx_regs::shared_receive::{ArmExtendedQueue, ModifyReceivePool};
 use mlx_regs::work_queue::WorkQueueType;
 use mlx_regs::work_request::SEGMENT_SIZE;
 
 use super::config::{DEEPEST, at_most};
+use super::extended;
 use super::hub::{Hub, HubHandle, Poller, SharedReceived};
 use super::receive::{Receives, Shape};
 use super::received::Received;
-use crate::device::{Control, Creating, Kind, Mishap, Recovery};
+use crate::device::{Control, Creating, Kind, Mishap, Object, Recovery};
 use crate::dma::try_lock::TryLock;
-use crate::dma::{Lease, Platform, Shared};
+use crate::dma::{Lease, Platform, Shared, Use};
 use crate::hal::Hal;
 use crate::interrupt::Interrupt;
 use crate::queue::Reporting;
@@ -25,13 +26,17 @@ use crate::{Device, Error, Event, EventQueue, MemoryNeeds, QueueError, QueueId};
 
 static SHARED_RECEIVES: Kind =
     Kind::new(|control, it| control.run(DestroyReceivePool::default().set_rmpn(it.number)), Recovery::Lost)
-        .failing(|it, mishap| match mishap {
-            Mishap::ReceivePool(number) if number == it.number => {
-                Some(Event::SharedReceiveQueueFailed { number })
-            }
-            Mishap::FewReceives(number) if number == it.number => Some(Event::SharedReceivesLow { number }),
-            _ => None,
-        });
+        .failing(report_mishap);
+
+pub(super) fn report_mishap(it: &Object, mishap: Mishap) -> Option<Event> {
+    match mishap {
+        Mishap::ReceivePool(number) if number == it.number => {
+            Some(Event::SharedReceiveQueueFailed { number })
+        }
+        Mishap::FewReceives(number) if number == it.number => Some(Event::SharedReceivesLow { number }),
+        _ => None,
+    }
+}
 
 /// The size of a [`SharedReceiveQueue`].
 #[derive(Clone, Copy)]
@@ -111,7 +116,9 @@ pub(crate) struct SharedReceives {
     pub(super) completes_on: HubHandle,
     /// Its share of that CQ's room for receives.
     reserved: u32,
-    receives: Receives,
+    pub(super) receives: Receives,
+    /// Its XRC domain, if it has one, and what keeps that alive.
+    extended: Option<(u32, Use)>,
     pub(super) received: SharedReceived,
 }
 
@@ -162,6 +169,9 @@ impl<H: Hal, S> SharedReceiveQueue<H, S> {
 
     /// After [`Device::recover`], hands back every receive, as [`QueuePair::salvage`](crate::rdma::QueuePair::salvage) does.
     pub fn salvage(&mut self, mut returned: impl FnMut(Completion)) -> bool {
+        if self.state.extended.is_some() && self.state.domain.is_forgotten() {
+            core::iter::from_fn(|| self.poll().ok()?).for_each(&mut returned);
+        }
         let (SharedReceives { domain, completes_on, receives, received, .. }, hal) =
             (&mut *self.state, &*self.hal);
         let Some(mut hub) = completes_on.hub.lock_briefly().filter(|_| domain.is_forgotten()) else {
@@ -213,12 +223,25 @@ impl<H: Hal> Device<H> {
         domain: &Domain,
         config: SharedReceiveConfig<'_>,
     ) -> Result<SharedReceiveQueue<H, S>, Error> {
+        self.create_receives(domain, config, S::IS_DATAGRAM, None).await
+    }
+
+    pub(super) async fn create_receives<S>(
+        &mut self,
+        domain: &Domain,
+        config: SharedReceiveConfig<'_>,
+        datagrams: bool,
+        extended: Option<(u32, Use)>,
+    ) -> Result<SharedReceiveQueue<H, S>, Error> {
         let control = self.control().await;
-        let shape =
-            Shape { depth: config.depth, spans: config.spans, datagrams: S::IS_DATAGRAM, linked: true };
+        let shape = Shape { depth: config.depth, spans: config.spans, datagrams, linked: true };
         check_shape(control, shape)?;
         let domain = domain.enter(control)?;
         let (completes_on, poller) = match (config.completes_on, config.reporting) {
+            // A shared CQ tells its entries apart by their queue pairs, which here say nothing of the SRQ.
+            (Some(_), _) if extended.is_some() => {
+                return Err(Error::Invalid { reason: "an SRQ of XRC cannot complete on a shared CQ" });
+            }
             (Some(on), Reporting::Polled) => (on.clone(), None),
             (Some(_), _) => {
                 return Err(Error::Invalid {
@@ -231,7 +254,11 @@ impl<H: Hal> Device<H> {
             }
         };
         let mut state = prepare_shared_receives(control, domain, shape, completes_on)?;
-        state.number = create_pool(control, &state).await?.number;
+        state.extended = extended;
+        state.number = match state.extended {
+            Some((domain, _)) => extended::create_queue(control, &state, domain).await?.number,
+            None => create_pool(control, &state).await?.number,
+        };
         Ok(SharedReceiveQueue { state, poller, hal: self.hal.clone(), service: PhantomData })
     }
 
@@ -247,6 +274,11 @@ impl<H: Hal> Device<H> {
         let control = self.control().await;
         check_current(control, &queue.state.domain.function)?;
         let limit = Error::check_range("the limit of a shared receive queue", limit, 0, queue.state.depth)?;
+        if queue.state.extended.is_some() {
+            return control
+                .run(ArmExtendedQueue::default().set_xrc_srqn(queue.number()).set_lwm(limit as u16))
+                .await;
+        }
         let mut command = ModifyReceivePool::default();
         command
             .set_rmpn(queue.number())
@@ -277,8 +309,16 @@ fn prepare_shared_receives(
         Receives::new(control, shape, domain.facts.buffer_key, control.info.is_ethernet())?;
     let received = Shared::new(&control.platform, TryLock::new(received))?;
     let reserved = completes_on.hub.reserve(shape.depth)?;
-    let state =
-        SharedReceives { number: 0, domain, depth: shape.depth, completes_on, reserved, receives, received };
+    let state = SharedReceives {
+        number: 0,
+        domain,
+        depth: shape.depth,
+        completes_on,
+        reserved,
+        receives,
+        received,
+        extended: None,
+    };
     Lease::new(&control.platform, state)
 }
 

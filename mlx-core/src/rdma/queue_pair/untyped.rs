@@ -4,7 +4,9 @@ use mlx_regs::doorbell::{offset, record};
 use mlx_regs::work_request::BLOCK_SIZE;
 use zerocopy::IntoBytes;
 
+use super::conduct::Enablers;
 use super::config::Settings;
+use super::extended::Placeholder;
 use super::hub::Seat;
 use super::life::Life;
 use super::receive::Receives;
@@ -40,13 +42,24 @@ pub(crate) struct Pair {
     pub(crate) send_completions: QueueId,
     pub(crate) receive_completions: QueueId,
     pub(crate) doorbells: DoorbellPage,
-    /// Where in the BlueFlame register the next doorbell goes, if the page is this queue pair's alone.
-    pub(crate) blue_flame: Option<usize>,
+    pub(super) ringing: Ringing,
     pub(crate) domain: InDomain,
     pub(crate) source: Source,
     pub(crate) settings: Settings,
+    /// With XRC, its domain and the queues that it names.
+    pub(super) extended: Option<Placeholder>,
+    pub(super) enablers: Option<Enablers>,
     pub(crate) endpoint: Endpoint,
     pub(crate) _address: Use,
+}
+
+/// How the card learns of requests.
+#[derive(Clone, Copy)]
+pub(super) enum Ringing {
+    Plain,
+    /// The page is this queue pair's alone, and the next doorbell goes there in its BlueFlame register.
+    BlueFlame(usize),
+    ByConductor,
 }
 
 pub(crate) enum Receiving {
@@ -141,13 +154,19 @@ impl Pair {
     fn ring(&mut self, hal: &impl Hal, cursor: Cursor, alone: bool) {
         self.sends.commit(cursor);
         let last = cursor.last();
-        self.sends.ring.announce::<{ record::SEND_POSTED }>(hal, cursor.head);
         let doorbell = last.as_bytes().first_chunk().map_or(0, |&bytes| u64::from_be_bytes(bytes));
-        let Some(half) = self.blue_flame else {
-            // SAFETY: the page is this function's, and the lease keeps all that the requests name.
-            return unsafe { self.doorbells.ring64::<{ offset::SEND }>(hal, doorbell) };
+        let announce = || self.sends.ring.announce::<{ record::SEND_POSTED }>(hal, cursor.head);
+        let half = match self.ringing {
+            Ringing::Plain => {
+                announce();
+                // SAFETY: the page is this function's, and the lease keeps all that the requests name.
+                return unsafe { self.doorbells.ring64::<{ offset::SEND }>(hal, doorbell) };
+            }
+            Ringing::BlueFlame(half) => half,
+            Ringing::ByConductor => return hal.write_barrier(),
         };
-        self.blue_flame = Some(half ^ BLUE_FLAME_BYTES);
+        announce();
+        self.ringing = Ringing::BlueFlame(half ^ BLUE_FLAME_BYTES);
         let first = u32::from(last.index());
         let block = |index: u32| self.sends.ring.slot::<Block>(first + index).bytes::<0, BLOCK_SIZE>();
         // SAFETY: as above; and the blocks are a copy of the request in the ring, and fit the half.

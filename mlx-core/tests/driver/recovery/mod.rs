@@ -8,6 +8,7 @@ pub(crate) mod panics;
 mod queues;
 mod rdma;
 mod sweep;
+mod transport;
 
 use std::future::poll_fn;
 use std::task::Poll;

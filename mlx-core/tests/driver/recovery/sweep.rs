@@ -13,7 +13,7 @@ use mlx_core::regs::{Opcode, Status};
 use mlx_core::{Device, Error, Operation, QueueError};
 use mlx_sim::{Card, Fabric, Fault, Moment, Profile};
 
-use super::{CRASH, POOL, Queues, Rig, config, connections, management, options, rdma};
+use super::{CRASH, POOL, Queues, Rig, config, connections, management, options, rdma, transport};
 use crate::bench_top::assert_clean;
 
 const REFUSAL: Fault = Fault::RefusedCommand { status: Status::NO_RESOURCES, syndrome: 0x62_bbc6 };
@@ -52,11 +52,12 @@ enum Subject {
     Infiniband,
     Management,
     Connections,
+    Transport,
 }
 
 impl Subject {
-    const ALL: [Self; 5] =
-        [Self::Management, Self::Connections, Self::Roce, Self::Infiniband, Self::Ethernet];
+    const ALL: [Self; 6] =
+        [Self::Management, Self::Connections, Self::Transport, Self::Roce, Self::Infiniband, Self::Ethernet];
 
     fn card(self, path: Path) -> Card {
         let options = options().late(path == Path::Stepped);
@@ -64,7 +65,7 @@ impl Subject {
             Self::Ethernet => Card::with_options(Profile::Cx4Lx, options),
             Self::Roce => Card::with_options(Profile::Cx4Lx, options.roce(true).write_combining(true)),
             Self::Connections => Card::with_options(Profile::Cx4Lx, options.roce(true)),
-            Self::Infiniband => Card::with_options(Profile::Cx4Infiniband, options),
+            Self::Infiniband | Self::Transport => Card::with_options(Profile::Cx4Infiniband, options),
             Self::Management => {
                 let (card, fabric) = (
                     Card::with_options(
@@ -83,7 +84,7 @@ impl Subject {
     fn fewest_commands(self) -> usize {
         match self {
             Self::Ethernet => 300,
-            Self::Roce | Self::Infiniband => 120,
+            Self::Roce | Self::Infiniband | Self::Transport => 120,
             Self::Management | Self::Connections => 60,
         }
     }
@@ -140,6 +141,7 @@ async fn life_cycle(subject: Subject, card: &Card, kept: &mut Option<Pool>) -> [
             Subject::Roce | Subject::Infiniband => return rdma::life_cycle(card, &mut device).await,
             Subject::Management => return management::life_cycle(card, &mut device).await,
             Subject::Connections => return connections::over_roce(card, &mut device).await,
+            Subject::Transport => return transport::life_cycle(card, &mut device).await,
             Subject::Ethernet => {}
         }
         let pool = kept.insert(device.create_pool(POOL)?);
