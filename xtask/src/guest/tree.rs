@@ -13,7 +13,7 @@ use crate::{apt, paths};
 const SUITE: &str = "trixie";
 const PACKAGES: &str = "busybox-static kmod pciutils iproute2 iputils-ping ethtool tcpdump iperf3 socat jq \
     procps strace rdma-core rdmacm-utils ibverbs-utils ibverbs-providers infiniband-diags perftest opensm \
-    python3-pyverbs dpdk dpdk-dev";
+    python3-pyverbs dpdk dpdk-dev nvme-cli fio e2fsprogs nfs-kernel-server qperf libfabric-bin";
 const FINISH: &str = include_str!("../../guest/finish-tree.sh");
 
 /// A finished Debian tree. Nothing writes to it, so several checkouts can share it.
