@@ -121,7 +121,10 @@ pub(crate) mod register {
     pub(crate) const ROOT_CONTROL: u16 = 0x1c;
     pub(crate) const SHOW_RETRIES: u16 = 1 << 4;
     pub(crate) const CAN_SHOW_RETRIES: u32 = 1 << 16;
+    pub(crate) const DEVICE_CAPABILITIES_2: u16 = 0x24;
     pub(crate) const DEVICE_CONTROL_2: u16 = 0x28;
+    /// In both of those.
+    pub(crate) const ARI_FORWARDING: u32 = 1 << 5;
 
     pub(crate) const MSIX: u8 = 0x11;
     pub(crate) const MSIX_ENABLE: u32 = 1 << 31;
@@ -190,6 +193,20 @@ impl<S: ConfigSpace> Header<S> {
                 return Some(offset);
             }
             offset = (entry >> 8) as u16 & 0xfc;
+        }
+        None
+    }
+
+    /// Where that extended capability starts.
+    pub(crate) fn extended_capability(&self, id: u16) -> Option<u16> {
+        let mut start = 0x100;
+        // There is room for 480, so a longer list is a loop.
+        for _ in 0..480 {
+            let entry = Some(self.read(start)).filter(|&entry| entry != u32::MAX)?;
+            if entry as u16 == id {
+                return Some(start);
+            }
+            start = Some((entry >> 20) as u16).filter(|&next| next >= 0x100)?;
         }
         None
     }

@@ -38,6 +38,19 @@ impl<'a, S: ConfigSpace> Express<'a, S> {
         }
     }
 
+    /// Has this bridge pass all 256 function numbers to the device behind it (ARI), if it can and is ours to change.
+    /// Returns whether it does.
+    pub(crate) fn forward_all_functions(&self, owns_bridge: bool) -> bool {
+        if !self.leads_to_a_link() || self.read(DEVICE_CAPABILITIES_2) & ARI_FORWARDING == 0 {
+            return false;
+        }
+        if owns_bridge {
+            let control = self.read(DEVICE_CONTROL_2) | ARI_FORWARDING;
+            self.header.write_control(self.start + DEVICE_CONTROL_2, control as u16);
+        }
+        self.read(DEVICE_CONTROL_2) & ARI_FORWARDING != 0
+    }
+
     /// The Max Payload Size, as a power of two times 128 bytes.
     fn payload(&self) -> u32 {
         self.read(DEVICE_CONTROL) >> PAYLOAD_SHIFT & 7

@@ -6,7 +6,7 @@ use embedded_hal::delay::DelayNs;
 
 use crate::config::{Header, register::*};
 use crate::express::Express;
-use crate::{ConfigSpace, Error, PciAddress, PinRoute, Window};
+use crate::{ConfigSpace, Error, PciAddress, PinRoute, Window, sriov};
 
 /// Bridges forward addresses in units of this.
 const BRIDGE_UNIT: u64 = 1 << 20;
@@ -27,6 +27,8 @@ pub(crate) struct Found {
     pub(crate) pin: Option<PinRoute>,
     /// Of the size of each VF's BAR 0, or 0 if they have no room.
     pub(crate) log_function_bytes: u8,
+    /// Whether it tells its device that VFs may take any function number of its bus.
+    pub(crate) announces_ari: bool,
 }
 
 impl Found {
@@ -37,6 +39,7 @@ impl Found {
         bytes: 0,
         pin: None,
         log_function_bytes: 0,
+        announces_ari: false,
     };
 }
 
@@ -139,7 +142,9 @@ impl<S: ConfigSpace, D: DelayNs, const FUNCTIONS: bool> Walk<'_, S, D, FUNCTIONS
                 let mut card = self.card(&header)?;
                 if FUNCTIONS {
                     let limit = *self.space.buses().end();
-                    let (bytes, bus) = crate::sriov::make_room(&header, &mut card, self.window, limit)?;
+                    card.announces_ari = sriov::leads_ari_device(&header)
+                        && above.is_some_and(|bridge| bridge.forward_all_functions(owns_bridges));
+                    let (bytes, bus) = sriov::make_room(&header, &mut card, self.window, limit, self.delay)?;
                     (self.free, self.last_bus) = (self.free + bytes, self.last_bus.max(bus));
                 }
                 match_payload()?;
@@ -257,7 +262,7 @@ impl<S: ConfigSpace, D: DelayNs, const FUNCTIONS: bool> Walk<'_, S, D, FUNCTIONS
             cpu_address,
             bytes: needed as usize,
             pin,
-            log_function_bytes: 0,
+            ..Found::NOTHING
         })
     }
 }

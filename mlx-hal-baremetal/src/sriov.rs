@@ -1,5 +1,6 @@
 //! SR-IOV: room for a card's virtual functions, and putting them on the bus.
 
+use embedded_hal::delay::DelayNs;
 use mlx_core::hal::{HalError, SrIov};
 
 use crate::config::Header;
@@ -7,12 +8,17 @@ use crate::scan::Found;
 use crate::{BareMetal, Cache, ConfigSpace, Error, PciAddress, Window};
 
 const ID: u16 = 0x10;
+const ARI_ID: u16 = 0x0e;
 const CONTROL: u16 = 0x08;
 /// VF Enable, and VF Memory Space Enable.
 const ON: u16 = 0b1001;
+const VF_ENABLE: u32 = 1;
+const ARI_CAPABLE_HIERARCHY: u16 = 1 << 4;
 const TOTAL: u16 = 0x0c;
 const COUNT: u16 = 0x10;
 const ROUTING: u16 = 0x14;
+const SUPPORTED_PAGE_SIZES: u16 = 0x1c;
+const PAGE_SIZE: u16 = 0x20;
 const BAR_LOW: u16 = 0x24;
 const BAR_HIGH: u16 = 0x28;
 /// How long PCI Express leaves VFs alone once they are enabled, and their function once they are disabled.
@@ -26,16 +32,7 @@ struct Capability<'a, S> {
 
 impl<'a, S: ConfigSpace> Capability<'a, S> {
     fn of(header: &'a Header<S>) -> Option<Self> {
-        let mut start = 0x100;
-        // There is room for 480, so a longer list is a loop.
-        for _ in 0..480 {
-            let entry = Some(header.read(start)).filter(|&entry| entry != u32::MAX)?;
-            if entry as u16 == ID {
-                return Some(Self { header, start });
-            }
-            start = Some((entry >> 20) as u16).filter(|&next| next >= 0x100)?;
-        }
-        None
+        Some(Self { header, start: header.extended_capability(ID)? })
     }
 
     fn read(&self, offset: u16) -> u32 {
@@ -59,6 +56,14 @@ impl<'a, S: ConfigSpace> Capability<'a, S> {
         self.header.write_control(self.start + CONTROL, if on { control | ON } else { control });
     }
 
+    /// Sets what the VFs' addresses and the size of their BARs depend on. They must be off.
+    fn describe_system(&self, card: &Found) {
+        let control = if card.announces_ari { ARI_CAPABLE_HIERARCHY } else { 0 };
+        self.header.write_control(self.start + CONTROL, control);
+        let sizes = self.read(SUPPORTED_PAGE_SIZES);
+        self.write(PAGE_SIZE, sizes & sizes.wrapping_neg());
+    }
+
     fn place_bar(&self, address: u64) {
         self.write(BAR_LOW, address as u32);
         self.write(BAR_HIGH, (address >> 32) as u32);
@@ -80,18 +85,28 @@ fn first_bar(card: &Found) -> u64 {
     card.bus_address + card.bytes as u64
 }
 
+/// Whether this is the first function of a device that can have more than eight.
+pub(crate) fn leads_ari_device(header: &Header<impl ConfigSpace>) -> bool {
+    (header.address.device, header.address.function) == (0, 0) && header.extended_capability(ARI_ID).is_some()
+}
+
 /// Sets addresses aside for all the VFs of a card. Returns the bytes that they take, and the last bus that they are on.
 pub(crate) fn make_room<S: ConfigSpace>(
     header: &Header<S>,
     card: &mut Found,
     window: Window,
     last_bus: u8,
+    delay: &mut impl DelayNs,
 ) -> Result<(u64, u8), Error> {
     let function = header.address;
     let Some(sriov) = Capability::of(header).filter(|sriov| sriov.total() != 0) else {
         return Ok((0, function.bus));
     };
-    sriov.switch(false);
+    if sriov.read(CONTROL) & VF_ENABLE != 0 {
+        sriov.switch(false);
+        delay.delay_ms(STOP_MILLISECONDS);
+    }
+    sriov.describe_system(card);
     sriov.place_bar(u64::MAX);
     let writable = u64::from(sriov.read(BAR_HIGH)) << 32 | u64::from(sriov.read(BAR_LOW) & !0xf);
     let each = writable & writable.wrapping_neg();
@@ -163,7 +178,8 @@ impl<S: ConfigSpace, C: Cache> SrIov for BareMetal<S, C> {
             sriov.switch(false);
             STOP_MILLISECONDS
         } else {
-            // A reset has cleared the BAR.
+            // A reset has cleared these.
+            sriov.describe_system(&self.function.found);
             sriov.place_bar(first_bar(&self.function.found));
             sriov.write(COUNT, count.into());
             sriov.switch(true);

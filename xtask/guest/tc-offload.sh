@@ -1,5 +1,5 @@
 #!/bin/bash
-# Linux 6.1 judges the model's matches and actions. Every filter is `skip_sw` and there is no bridge, so only the card
+# Linux 6.1 judges the model's matches and actions. The filters are `skip_sw` and there is no bridge, so only the card
 # can move a frame. A DPU ($CARD0) has the FDB's rules, and a second card those of a NIC.
 set -euo pipefail
 # shellcheck source=xtask/guest/dpu-helpers.sh
@@ -20,6 +20,12 @@ for port in uplink pf0 tunnel; do tc qdisc add dev "$port" ingress; done
 
 # rule PORT PRIORITY PROTOCOL MATCHES... action ACTION...
 rule() { tc filter add dev "$1" ingress pref "$2" protocol "$3" flower skip_sw "${@:4}"; }
+# tunnel_rule PRIORITY PROTOCOL VNI ...: Linux refuses `skip_sw` on a tunnel's device, so counters must show who forwarded.
+tunnel_rule() {
+    tc filter add dev tunnel ingress pref "$1" protocol "$2" flower \
+        enc_src_ip 203.0.113.2 enc_dst_ip 203.0.113.1 enc_dst_port 4789 enc_key_id "${@:3}"
+    tc filter show dev tunnel ingress pref "$1" | grep -w in_hw >/dev/null || fail "Linux did not offload: $*"
+}
 to() { echo action mirred egress redirect dev "$1"; }
 remove() { for port in "${@:2}"; do tc filter del dev "$port" ingress pref "$1"; done; }
 counted() { (($(tc -j -s filter show dev "$1" ingress pref "$2" | jq '[.. | .hw_packets? // 0] | max') >= $3)); }
@@ -95,7 +101,8 @@ here() { "$@"; }
         cmp /tmp/payload /tmp/echoed
     }
     for address in 192.0.2.33 2001:db8::33; do far ip neighbour add "$address" lladdr 02:00:00:00:00:33 dev far; done
-    ip link set uplink promisc on
+    # The uplink's representor has no promiscuous mode, but Linux opens the port to the addresses that a function lists.
+    for last in 33 99; do host bridge fdb add "02:00:00:00:00:$last" dev host self; done
     rule pf0 1 ip ip_proto tcp dst_port 70 action pedit ex munge eth src set 02:00:00:00:00:33 munge ip src set 192.0.2.33 \
         munge ip ttl add 0xff munge ip dsfield set 0x28 retain 0xfc munge tcp dport set 77 pipe \
         action csum ip tcp pipe $(to uplink)
@@ -129,25 +136,29 @@ here() { "$@"; }
     pings here 203.0.113.2
     into_tunnel=(action tunnel_key set id 42 src_ip 203.0.113.1 dst_ip 203.0.113.2 dst_port 4789 ttl 64 nocsum
         action mirred egress redirect dev tunnel)
-    from_tunnel=(enc_src_ip 203.0.113.2 enc_dst_ip 203.0.113.1 enc_dst_port 4789 enc_key_id)
     rule pf0 90 all "${into_tunnel[@]}"
-    rule tunnel 1 all "${from_tunnel[@]}" 43 action tunnel_key unset $(to pf0)
+    tunnel_rule 1 all 43 action tunnel_key unset $(to pf0)
     is_lost host 10.0.0.2
-    rule tunnel 90 all "${from_tunnel[@]}" 42 action tunnel_key unset $(to pf0)
+    tunnel_rule 90 all 42 action tunnel_key unset $(to pf0)
     pings host 10.0.0.2
     host timeout 120 socat -t 60 - TCP:10.0.0.2:77 </tmp/payload >/tmp/echoed
     cmp /tmp/payload /tmp/echoed
-    rule tunnel 2 ip "${from_tunnel[@]}" 42 src_ip 10.0.0.2 ip_proto tcp src_port 77 action tunnel_key unset $(to vf0)
+    tunnel_rule 2 ip 42 src_ip 10.0.0.2 ip_proto tcp src_port 77 action tunnel_key unset $(to vf0)
     sees tenant tenant 'tcp src port 77' host timeout 1 socat - TCP:10.0.0.2:77 </dev/null
     pings host 10.0.0.2
     rule pf0 1 ip ip_proto icmp action mirred egress mirror dev vf0 "${into_tunnel[@]}"
     sees tenant tenant 'icmp and dst 10.0.0.2' host ping -c 1 -W 1 10.0.0.2
     pings host 10.0.0.2
+    eventually counted tunnel 90 50
+    eventually counted tunnel 2 1
+    tc -j -s filter show dev tunnel ingress | jq -e '[.. | .sw_packets? // 0] | max == 0' >/dev/null ||
+        fail "software took frames out of the tunnel"
     echo "ok: VXLAN, by VNI and inner headers, and with a mirror"
 
     uplink_mac=$(ip -j link show uplink | jq -r '.[0].address')
+    tool far -K hw-tc-offload on
     far tc qdisc add dev far ingress
-    far tc filter add dev far ingress protocol ip flower skip_sw dst_ip 203.0.113.9 \
+    far tc filter add dev far ingress pref 1 protocol ip flower skip_sw dst_ip 203.0.113.9 \
         action pedit ex munge eth dst set "$uplink_mac" munge eth src set "$far_mac" pipe $(to far)
     ip neighbour add 203.0.113.9 lladdr "$far_mac" dev uplink
     sees here uplink 'dst 203.0.113.9' ping -c 1 -W 1 203.0.113.9
@@ -170,4 +181,5 @@ unbind "$VF0_1"
 set_vfs "$HOST0" 0
 unbind "$HOST0"
 unbind "$CARD0"
-check_log ''
+# Linux says these of any card without chains of tables, and of any uplink in switchdev mode.
+check_log 'post_act_init|Tc chains and priorities|C-tag vlan stripping|CTAG FILTERING'

@@ -36,6 +36,8 @@ pub(super) struct Functions {
     most: u16,
     /// Of the host's count.
     pub(super) changes: Changes,
+    /// A VF that may be enabled, but has not got its MSI-X vectors.
+    starting: Option<u16>,
     bus: Option<Bus>,
 }
 
@@ -67,7 +69,7 @@ impl<H: SrIov> Placing for Platform<H> {
 
 impl Functions {
     pub(super) const fn new() -> Self {
-        Self { count: 0, most: 0, changes: Changes::UNREAD, bus: None }
+        Self { count: 0, most: 0, changes: Changes::UNREAD, starting: None, bus: None }
     }
 
     pub(super) fn forget_card(&mut self) {
@@ -177,6 +179,13 @@ pub(super) async fn start_wanted(
     let (count, has_switch) = (functions.count, fdb.is_some());
     let wanted = if embedded_cpu { 0..u16::from(has_switch && !config.holds_host) } else { 1..count + 1 };
     for number in wanted {
+        // It is disabled, so that the next try takes it through every step.
+        if let Some(unfinished) = Switch::of(control)?.functions.starting.take() {
+            control
+                .ledger
+                .doom(|it| core::ptr::eq(it.kind, &FUNCTION) && it.object.kept[0] == unfinished.into());
+            control.destroy_unused().await?;
+        }
         let vport = Vport::virtual_function(number);
         let is_ready =
             !has_switch || Switch::of(control)?.members.iter().any(|it| it.vport == vport && it.is_ready());
@@ -188,17 +197,23 @@ pub(super) async fn start_wanted(
 }
 
 async fn enable(control: &mut Control, number: u16, count: u16) -> Result<(), Error> {
-    if number == Vport::HOST.number() {
+    let (switch, is_host) = (Switch::of(control)?, number == Vport::HOST.number());
+    if is_host {
         // What the card said of a disabled host's VFs did not count.
-        let switch = Switch::of(control)?;
         switch.functions.changes.note();
         switch.untold = true;
     }
+    switch.functions.starting = (!is_host).then_some(number);
     control.create(&FUNCTION, Owner::DEVICE, EnableHca::default().set_function_id(number)).await?;
-    if number == Vport::HOST.number() {
-        return Ok(());
+    if !is_host {
+        give_vectors(control, number, count).await?;
     }
-    // Where the VFs' MSI-X vectors come from a pool, Linux gives each an equal share, up to half of the most.
+    Switch::of(control)?.functions.starting = None;
+    Ok(())
+}
+
+/// Where the VFs' MSI-X vectors come from a pool, Linux gives each an equal share, up to half of the most.
+async fn give_vectors(control: &mut Control, number: u16, count: u16) -> Result<(), Error> {
     let limits: GeneralCapabilities = control.capabilities(CapabilityPage::GENERAL.maximum()).await?;
     let (pool, general) = (limits.num_total_dynamic_vf_msix(), &control.info.general);
     let share = (pool / u32::from(count.max(1))).min(u32::from(general.max_dynamic_vf_msix_table_size() / 2));

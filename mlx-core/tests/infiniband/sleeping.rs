@@ -3,10 +3,11 @@
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
+use embassy_executor::raw::{Executor, TaskStorage};
 use mlx_core::EventQueueConfig;
 use mlx_core::infiniband::{ConnectionEvent as Event, ManagementConfig, RejectReason, Route};
 use mlx_core::interrupt::Interrupt;
@@ -64,10 +65,15 @@ async fn side(card: &Card, host: usize) {
     assert_eq!(management.wait_for_event(device, events, &interrupt).await, Ok((id, Event::Disconnected)));
 }
 
-#[test]
-fn both_sides_sleep_and_miss_nothing() {
+fn cabled_cards() -> [Card; 2] {
     let cards = [(); 2].map(|()| Card::with_options(Profile::Cx4Lx, small().roce(true)));
     cards[0].connect(&cards[1]);
+    cards
+}
+
+#[test]
+fn both_sides_sleep_and_miss_nothing() {
+    let cards = cabled_cards();
     let tasks: [(&Card, Pin<&mut dyn Future<Output = ()>>); 2] =
         [(&cards[1], pin!(side(&cards[1], 1))), (&cards[0], pin!(side(&cards[0], 0)))];
     let mut tasks = Vec::from(tasks.map(|task| (task, Arc::new(Awake(true.into())))));
@@ -84,4 +90,38 @@ fn both_sides_sleep_and_miss_nothing() {
             true
         });
     }
+}
+
+static EMBASSY_HAS_WORK: AtomicBool = AtomicBool::new(false);
+
+/// embassy calls this when a task is woken. A board would leave its sleep.
+#[unsafe(export_name = "__pender")]
+fn wake_executor(_context: *mut ()) {
+    EMBASSY_HAS_WORK.store(true, Ordering::Relaxed);
+}
+
+#[test]
+fn they_do_so_on_embassys_executor_too() {
+    static FINISHED: AtomicUsize = AtomicUsize::new(0);
+    let (cards, executor) = (cabled_cards(), &*Box::leak(Box::new(Executor::new(std::ptr::null_mut()))));
+    // The server is asleep before the client starts.
+    for host in [1, 0] {
+        let card = cards[host].clone();
+        let task = async move {
+            let mut side = pin!(side(&card, host));
+            let step = |context: &mut Context<'_>| {
+                card.advance(Duration::from_micros(20));
+                side.as_mut().poll(context)
+            };
+            std::future::poll_fn(step).await;
+            FINISHED.fetch_add(1, Ordering::Relaxed);
+        };
+        executor.spawner().spawn(Box::leak(Box::new(TaskStorage::new())).spawn(|| task)).unwrap();
+        for polls in (0..).take_while(|_| EMBASSY_HAS_WORK.swap(false, Ordering::Relaxed)) {
+            assert!(polls < 100_000, "it never sleeps");
+            // SAFETY: no task calls this, so it is not entered twice.
+            unsafe { executor.poll() };
+        }
+    }
+    assert_eq!(FINISHED.load(Ordering::Relaxed), 2, "a wake-up was lost");
 }

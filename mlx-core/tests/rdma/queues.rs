@@ -185,9 +185,6 @@ fn a_reset_member_of_a_completion_queue_never_sees_its_old_completions() {
 #[test]
 fn a_queue_pair_takes_no_more_memory_than_its_options_say() {
     on_roce(|rig| {
-        // This makes the ledger grow first, whose share is spread over many objects.
-        drop([(); 4].map(|()| rig.a.idle(QueuePairConfig::reliable())));
-        rig.a.device.settle().on(&rig.a.card).unwrap();
         for config in [
             QueuePairConfig::reliable(),
             QueuePairConfig::reliable().send_depth(3000).receive_depth(700).receive_spans(5),

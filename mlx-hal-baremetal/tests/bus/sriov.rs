@@ -4,7 +4,7 @@ use embedded_hal::delay::DelayNs;
 use mlx_core::hal::{Hal, SrIov};
 use mlx_hal_baremetal::{Error, PciAddress, Window};
 
-use crate::fake::{Bus, Function, Sleep, now};
+use crate::fake::{Bus, EXPRESS, Function, Sleep, now};
 use crate::{MIB, Registers, open};
 
 const SR_IOV: usize = 0x180;
@@ -19,6 +19,8 @@ fn card() -> Function {
         .with(SR_IOV + 0x0c, 0x0008_0008, 0)
         .with(SR_IOV + 0x10, 0, 0xffff)
         .with(SR_IOV + 0x14, 0x0001_0100, 0)
+        .with(SR_IOV + 0x1c, 0x553, 0)
+        .with(SR_IOV + 0x20, 0, !0)
         .with(SR_IOV + 0x24, 0xc, 0xfff0_0000)
         .with(SR_IOV + 0x28, 0, !0)
 }
@@ -64,6 +66,33 @@ fn virtual_functions_get_addresses_and_buses_and_come_back_after_a_reset() {
     }
     assert_eq!((place(&hal, 3), state()), (101, [9, 3, 0x4200_000c]));
     assert_eq!((place(&hal, 0), state()[0]), (1001, 0));
+}
+
+#[test]
+fn a_scan_stops_leftover_functions_and_describes_the_system() {
+    const ARI: u32 = 1 << 5;
+    for (bridge_can, control) in [(ARI, 0x10), (0, 0)] {
+        let bridge = Function::bridge(4).with(EXPRESS + 0x24, bridge_can, 0).with(EXPRESS + 0x28, 0, 0xffff);
+        let card = card().with(0x100, (SR_IOV as u32) << 20 | 0x0001_000e, 0);
+        let [first, second] = [0, 1].map(|function| card.clone().at(Some(0), 0, function));
+        let (bus, registers) = (Bus::new([bridge, first.left(SR_IOV + 0x08, 9), second]), Registers::new());
+        let start = now();
+        // SAFETY: as above.
+        let cards = unsafe { registers.board(&bus, START, 128 * MIB).scan_with_functions::<2>(&mut Sleep) };
+        assert_eq!((now() - start).as_millis(), 1000);
+        let word = |function: usize, offset| bus.functions()[function].get(offset);
+        assert_eq!(word(0, EXPRESS + 0x28), bridge_can);
+        assert_eq!([1, 2].map(|function| word(function, SR_IOV + 0x08)), [control, 0]);
+        assert_eq!(word(1, SR_IOV + 0x20), 1, "pages of 4 KiB");
+
+        let [hal, _] = cards.unwrap().map(|card| card.open(&[]).unwrap());
+        hal.start_reset().unwrap();
+        while !hal.reset_finished().unwrap() {
+            Sleep.delay_ms(1);
+        }
+        place(&hal, 1);
+        assert_eq!([0x08, 0x20].map(|offset| word(1, SR_IOV + offset)), [control | 9, 1]);
+    }
 }
 
 #[test]

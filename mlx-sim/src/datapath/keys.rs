@@ -90,6 +90,7 @@ impl Model {
         let objects = &mut self.function.objects;
         let index = objects.ledger.create(MemoryKey, limit, vec![ProtectionDomain.numbered(context.pd())])?;
         objects.keys.insert(index, Key { context, translations });
+        objects.key_changes += 1;
         call.reply.set_mkey_index(index);
         Ok(())
     }

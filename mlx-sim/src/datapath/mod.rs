@@ -46,6 +46,8 @@ pub(crate) struct Objects {
     pub(crate) flow: crate::flow::Flow,
     pub(crate) rdma: Rdma,
     pub(crate) keys: BTreeMap<u32, translation::Key>,
+    /// How often a key may have come to lead elsewhere.
+    pub(crate) key_changes: u64,
     event_queues: BTreeMap<u32, events::EventQueue>,
     /// The completions that each compressing queue holds back.
     compressing: BTreeMap<u32, Vec<mlx_regs::completion::CompletionEntry>>,

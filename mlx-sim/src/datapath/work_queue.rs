@@ -1,5 +1,7 @@
 //! What send and receive queues share: a ring, a doorbell record, and three states.
 
+use std::cell::RefCell;
+
 use mlx_regs::Status;
 use mlx_regs::work_queue::{QueueState, WorkQueueContext, WorkQueueType};
 
@@ -8,6 +10,7 @@ use super::strides::is_striding;
 use crate::bus::Bus;
 use crate::firmware::{Outcome, Refusal, ensure, refuse};
 use crate::model::Model;
+use crate::rdma::Footprint;
 use crate::ring::{self, Ring, Storage};
 use crate::{Direction, Object, ObjectKind, Violation};
 
@@ -24,6 +27,8 @@ pub(crate) struct WorkQueue {
     pub(crate) state: QueueState,
     /// The entries that the card has finished with.
     pub(crate) consumed: u16,
+    /// What its RDMA receives led to at the last free of memory, if none has been taken since.
+    pub(crate) footprint: RefCell<Option<Footprint>>,
 }
 
 impl WorkQueue {
@@ -107,6 +112,7 @@ impl Model {
             end_of_list: self.options.ethernet.end_of_list_key,
             state: QueueState::RESET,
             consumed: 0,
+            footprint: None.into(),
         })
     }
 }

@@ -32,7 +32,9 @@ impl Model {
     pub(crate) fn enter_switch(&mut self, frame: &[u8]) {
         // Assumed, as Linux does nothing to the port for a promiscuous VF.
         let is_open = |member: &Model| member.function.vport.context.promisc_all();
-        if self.admits(destination(frame)) || self.ties.members.values().any(is_open) {
+        // Linux takes the manager's address out of the L2 table in switchdev mode, and still ends tunnels at it.
+        let is_for_manager = self.function.vport.context.permanent_address() == &destination(frame).into();
+        if is_for_manager || self.admits(destination(frame)) || self.ties.members.values().any(is_open) {
             self.ties.outbox.push_back(Packet::new(frame.to_vec(), UPLINK, 0));
         }
     }

@@ -1,18 +1,12 @@
-//! Moves a packet's payload between the card and memory, through keys, and knows what memory is still lent.
+//! Moves a packet's payload between the card and memory, through keys.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use mlx_regs::work_request::DataSegment;
 
-use super::request::{Part, Request};
-use crate::Object;
+use super::request::Part;
 use crate::datapath::{Access, Failure, KeyUser};
-use crate::ledger::overlap;
 use crate::model::Model;
-
-/// Each free of memory reads the posted requests of only this many queue pairs, to stay quick.
-const PAIRS_CHECKED: usize = 64;
 
 /// The parts of a list that hold its bytes `range`, each with the range within it.
 fn window(parts: &[Part], range: Range<usize>) -> impl Iterator<Item = (&Part, Range<usize>)> {
@@ -90,27 +84,5 @@ impl Model {
             pieces.extend(found.ok_or(Failure::RECEIVE_KEY)?);
         }
         self.write_memory(&pieces, bytes)
-    }
-
-    /// The key or queue, if any, through which the card may yet reach memory in `range`.
-    pub(crate) fn rdma_holder(&mut self, range: &Range<u64>) -> Option<Object> {
-        let (objects, bus) = (&self.function.objects, &mut self.bus);
-        let touches = |user, buffer: &DataSegment, access| {
-            let pieces =
-                objects.resolve(user, buffer.lkey(), buffer.addr(), buffer.byte_count() as usize, access);
-            pieces.iter().flatten().any(|piece| overlap(piece, range))
-        };
-        let mut running = objects.rdma.pairs.values().filter(|pair| pair.receives()).take(PAIRS_CHECKED);
-        let mut seen = BTreeSet::new();
-        let pair = running.find(|pair| {
-            let mut requests = pair.requester.unfinished().flat_map(Request::buffers);
-            requests.any(|buffer| touches(pair.user(), buffer, Access::LocalRead))
-                || pair.shared_queue().is_none_or(|shared| seen.insert(shared))
-                    && objects.rdma.posted_receives(pair, bus).iter().any(|receive| {
-                        let mut buffers = receive.parts.iter().filter_map(Part::buffer);
-                        buffers.any(|buffer| touches(receive.user, buffer, Access::LocalWrite))
-                    })
-        });
-        pair.map(|pair| pair.object()).or_else(|| objects.remote_key_over(range))
     }
 }

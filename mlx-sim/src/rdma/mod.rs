@@ -20,12 +20,14 @@ mod packet;
 mod queue_pair;
 mod receive;
 mod registration;
+mod released;
 mod request;
 mod requester;
 mod responder;
 mod responses;
 mod transitions;
 
+pub(crate) use self::released::Footprint;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 

@@ -229,6 +229,7 @@ impl Model {
             end_of_list,
             state: QueueState::READY,
             consumed: 0,
+            footprint: None.into(),
         };
         let pair = QueuePair {
             number,

@@ -54,7 +54,7 @@ fn read(work: &WorkQueue, bus: &mut Bus, index: u16, linked: bool) -> Option<(Re
 
 impl Rdma {
     /// The ring that a queue pair receives from, its next request, and whether it is a list.
-    fn source<'a>(&'a self, pair: &'a QueuePair) -> Option<(&'a WorkQueue, u16, bool)> {
+    pub(super) fn source<'a>(&'a self, pair: &'a QueuePair) -> Option<(&'a WorkQueue, u16, bool)> {
         match pair.shared_queue() {
             Some(number) => self.shared_queues.get(&number).map(|queue| (&queue.work, queue.head, true)),
             None => pair.receive.as_ref().map(|work| (work, work.consumed, false)),
@@ -138,6 +138,7 @@ impl Model {
             return None;
         };
         let (mut receive, next) = read(work, &mut self.bus, index, linked)?;
+        work.footprint.take();
         if self.faults.strikes(Fault::ReceiveError) {
             // No key belongs to this domain.
             receive.user = KeyUser { domain: u32::MAX, reserved_key: false, ..receive.user };

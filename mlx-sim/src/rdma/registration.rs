@@ -106,6 +106,7 @@ impl Model {
             return Err(Failure::KEY_STATE);
         }
         let objects = &mut self.function.objects;
+        objects.key_changes += 1;
         let key = objects.keys.get_mut(&index).ok_or(Failure::KEY_STATE)?;
         let (old, paged) = (key.context, key.context.access_mode_1_0() == AccessMode::MTT);
         let context = changed(old, &wanted, request.mkey_mask()).ok_or(Failure::MALFORMED)?;

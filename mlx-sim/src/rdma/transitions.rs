@@ -198,6 +198,7 @@ impl Model {
         (pair.context, pair.established) = (pair.created, false);
         (pair.requester, pair.responder) = (Requester::default(), Responder::default());
         pair.send.iter_mut().chain(&mut pair.receive).for_each(|ring| ring.consumed = 0);
+        pair.receive.iter().for_each(|ring| drop(ring.footprint.take()));
         self.forget_work(call.input.qpn());
         Ok(())
     }

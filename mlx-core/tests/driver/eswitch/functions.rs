@@ -53,6 +53,20 @@ fn vfs_get_their_vectors_where_those_come_from_a_pool() {
 }
 
 #[test]
+fn a_vf_that_was_refused_its_vectors_gets_them_at_the_next_try() {
+    let mut rig = Rig::manager(Profile::Cx5, small().pools_vectors(true), Config::new());
+    let (card, refusal) = (rig.card(), Fault::RefusedCommand { status: Status::NO_RESOURCES, syndrome: 1 });
+    card.inject_at(Moment::Opcode(Opcode::SET_HCA_CAP), refusal);
+    assert!(matches!(rig.device().set_virtual_functions(2).on(&card), Err(Error::Refused { .. })));
+    rig.device().follow_switch().on(&card).unwrap();
+    let assigned =
+        card.commands().into_iter().filter(|it| it.opcode == Opcode::SET_HCA_CAP && it.input[8] != 0);
+    assert_eq!(Vec::from_iter(assigned.map(|it| it.input[11])), [1, 2, 1]);
+    (1..=2).for_each(|number| rig.join(card.virtual_function(number).unwrap()).unwrap());
+    rig.check_all_reach_each_other();
+}
+
+#[test]
 fn vfs_come_and_go_with_their_pages() {
     for (profile, parent) in [(Profile::BlueFieldDpu, 1), (Profile::Cx4, 0)] {
         let mut rig = Rig::new(profile, small().function_pages(1500));
