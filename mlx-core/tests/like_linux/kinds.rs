@@ -180,7 +180,7 @@ pub(crate) enum Care {
 const WHETHER_SET: &str = "\
     uar uar_page pd transport_domain mkey_index eq_number c_eqn_or_apu_element cqn sqn rqn tisn tis_num_0 tirn \
     inline_rqn rqtn indirect_table rmpn table_id table_miss_id group_id destination_id counter_set_id \
-    flow_counter_id counters queue_number intr lkey addr dbr_addr byte_count input_num_entries list \
+    flow_counter_id counters hairpin_peer_sq hairpin_peer_rq queue_number intr lkey addr dbr_addr byte_count input_num_entries list \
     log_eq_size log_cq_size log_wq_sz log_size level rqt_max_size rqt_actual_size admin_mtu mtu mss \
     cq_period cq_max_count flow_tag device_address size mac_address. match_criteria. match_value.";
 
