@@ -120,6 +120,8 @@ impl<S: ConfigSpace, D: DelayNs, const FUNCTIONS: bool> Walk<'_, S, D, FUNCTIONS
                 header.update_command(0, MEMORY_SPACE | BUS_MASTER);
                 if is_bridge(&header) {
                     set_buses(&header, 0, 0);
+                } else if header.capability(EXPRESS).is_some() {
+                    sriov::stop_leftovers(&header, self.delay);
                 }
             }
         }

@@ -90,6 +90,14 @@ pub(crate) fn leads_ari_device(header: &Header<impl ConfigSpace>) -> bool {
     (header.address.device, header.address.function) == (0, 0) && header.extended_capability(ARI_ID).is_some()
 }
 
+/// Takes VFs that an earlier stage enabled off the bus. Their function's own Memory Space bit does not govern them.
+pub(crate) fn stop_leftovers(header: &Header<impl ConfigSpace>, delay: &mut impl DelayNs) {
+    if let Some(sriov) = Capability::of(header).filter(|sriov| sriov.read(CONTROL) & VF_ENABLE != 0) {
+        sriov.switch(false);
+        delay.delay_ns(STOP_MILLISECONDS * 1_000_000);
+    }
+}
+
 /// Sets addresses aside for all the VFs of a card. Returns the bytes that they take, and the last bus that they are on.
 pub(crate) fn make_room<S: ConfigSpace>(
     header: &Header<S>,
@@ -99,14 +107,9 @@ pub(crate) fn make_room<S: ConfigSpace>(
     delay: &mut impl DelayNs,
 ) -> Result<(u64, u8), Error> {
     let function = header.address;
-    let Some(sriov) = Capability::of(header).filter(|sriov| sriov.total() != 0) else {
-        return Ok((0, function.bus));
-    };
-    if sriov.read(CONTROL) & VF_ENABLE != 0 {
-        sriov.switch(false);
-        delay.delay_ms(STOP_MILLISECONDS);
-    }
-    sriov.describe_system(card);
+    stop_leftovers(header, delay);
+    let sriov = Capability::of(header).inspect(|sriov| sriov.describe_system(card));
+    let Some(sriov) = sriov.filter(|sriov| sriov.total() != 0) else { return Ok((0, function.bus)) };
     sriov.place_bar(u64::MAX);
     let writable = u64::from(sriov.read(BAR_HIGH)) << 32 | u64::from(sriov.read(BAR_LOW) & !0xf);
     let each = writable & writable.wrapping_neg();

@@ -9,7 +9,7 @@ use super::table::{self, FDB, Fate, Match};
 use super::{NOT_STARTED, Switch, own_vport, put_off, representors};
 use crate::device::{Control, Field, Id, Kind, Owner, Recovery, field};
 use crate::dma::{Lease, PrivateBox, PrivateVec};
-use crate::ethernet::steering::admission::l2_table_size;
+use crate::ethernet::steering::admission::l2_table_half;
 use crate::{Error, MacAddress, Vport};
 
 /// Those between the entrance's and this are for rules.
@@ -270,7 +270,7 @@ async fn build_by_address(
 
 /// Has the port's L2 table hold the other functions' addresses, and no longer those that they have given up.
 async fn open_port(control: &mut Control, plan: &Plan, outcome: &mut Result<(), Error>) -> Result<(), Error> {
-    let (Some(size), own) = (l2_table_size(control), own_vport(control)) else { return Ok(()) };
+    let (Some(half), own) = (l2_table_half(control), own_vport(control)) else { return Ok(()) };
     let is_wanted = |it: &&Listener| it.address.is_unicast() && it.vport != own;
     let mut entered = PrivateVec::new(&control.platform);
     for station in control.held(&STATION) {
@@ -283,7 +283,7 @@ async fn open_port(control: &mut Control, plan: &Plan, outcome: &mut Result<(), 
             control.discard(id);
         }
     }
-    let mut free = (size / 2..size).rev().filter(|&index| entered.iter().all(|station| station.0 != index));
+    let mut free = (half..2 * half).rev().filter(|&index| entered.iter().all(|station| station.0 != index));
     for right in [Right::Assigned, Right::Listed] {
         for Listener { address, .. } in plan.listeners.iter().filter(is_wanted).filter(|it| it.right == right)
         {
@@ -292,7 +292,7 @@ async fn open_port(control: &mut Control, plan: &Plan, outcome: &mut Result<(), 
             }
             let Some(index) = free.next() else {
                 let what = "other functions' addresses in the port's L2 table";
-                return put_off(outcome, Err(Error::Full { what, capacity: size / 2 }));
+                return put_off(outcome, Err(Error::Full { what, capacity: half }));
             };
             let mut command = *SetL2Entry::default().set_table_index(index as u32);
             *command.mac_address_mut() = address.0.into();

@@ -9,6 +9,7 @@ use mlx_regs::function::{DisableHca, EnableHca};
 
 use zerocopy::IntoBytes;
 
+use super::vports::{self, Member};
 use super::{Changes, Switch, SwitchConfig, put_off};
 use crate::command::{Deadline, Request};
 use crate::device::{Borrower, Control, Done, Kind, Owner, Recovery, field};
@@ -148,6 +149,12 @@ pub(super) async fn stop_surplus(control: &mut Control) -> Result<(), Error> {
             return control.ledger.first_refusal.map_or(Ok(()), Err);
         }
         await_pages(control).await?;
+        // As in Linux, the vports of the next VFs are set up afresh. A DPU's follow its host's count.
+        for index in 0..Switch::of(control)?.members.len() {
+            if !control.info.embedded_cpu && vports::is_virtual(Member::at(control, index)?.vport) {
+                vports::follow(control, index, 0, 0).await?;
+            }
+        }
     }
     Ok(())
 }
@@ -178,22 +185,24 @@ pub(super) async fn start_wanted(
     let Switch { config, fdb, functions, .. } = Switch::of(control)?;
     let (count, has_switch) = (functions.count, fdb.is_some());
     let wanted = if embedded_cpu { 0..u16::from(has_switch && !config.holds_host) } else { 1..count + 1 };
+    disable_unfinished(control).await?;
     for number in wanted {
-        // It is disabled, so that the next try takes it through every step.
-        if let Some(unfinished) = Switch::of(control)?.functions.starting.take() {
-            control
-                .ledger
-                .doom(|it| core::ptr::eq(it.kind, &FUNCTION) && it.object.kept[0] == unfinished.into());
-            control.destroy_unused().await?;
-        }
         let vport = Vport::virtual_function(number);
         let is_ready =
             !has_switch || Switch::of(control)?.members.iter().any(|it| it.vport == vport && it.is_ready());
         if is_ready && !control.held(&FUNCTION).any(|function| function.kept[0] == number.into()) {
             put_off(outcome, enable(control, number, count).await)?;
+            put_off(outcome, disable_unfinished(control).await)?;
         }
     }
     place(control, count).await
+}
+
+/// A VF without its vectors is disabled before any driver can load on it, and the next try takes it through every step.
+async fn disable_unfinished(control: &mut Control) -> Result<(), Error> {
+    let Some(number) = Switch::of(control)?.functions.starting.take() else { return Ok(()) };
+    control.ledger.doom(|it| core::ptr::eq(it.kind, &FUNCTION) && it.object.kept[0] == number.into());
+    control.destroy_unused().await
 }
 
 async fn enable(control: &mut Control, number: u16, count: u16) -> Result<(), Error> {

@@ -187,8 +187,8 @@ async fn start(control: &mut Control, config: SwitchConfig) -> Result<(), Error>
 /// In Linux's order: a function is enabled once its vport is ready, and disabled before that is undone.
 async fn follow(control: &mut Control) -> Result<(), Error> {
     control.destroy_unused().await?;
-    functions::stop_surplus(control).await?;
     let mut outcome = Ok(());
+    put_off(&mut outcome, functions::stop_surplus(control).await)?;
     if Switch::of(control)?.fdb.is_some() {
         let (count, most) = functions::count(control).await?;
         for number in 1..=most {

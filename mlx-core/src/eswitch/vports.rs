@@ -148,7 +148,7 @@ impl Member {
     }
 }
 
-fn is_virtual(vport: Vport) -> bool {
+pub(super) fn is_virtual(vport: Vport) -> bool {
     (1..=MOST_FUNCTIONS).contains(&vport.number())
 }
 

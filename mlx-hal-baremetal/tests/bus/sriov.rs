@@ -96,6 +96,13 @@ fn a_scan_stops_leftover_functions_and_describes_the_system() {
 }
 
 #[test]
+fn a_plain_scan_stops_them_too_even_on_a_port_that_it_does_not_take() {
+    let bus = Bus::new([0, 1].map(|function| card().at(None, 0, function).left(SR_IOV + 0x08, 9)));
+    open::<1, _>(Registers::new().board(&bus, START, 64 * MIB), &[]).unwrap();
+    assert_eq!([0, 1].map(|function| bus.functions()[function].get(SR_IOV + 0x08)), [0; 2]);
+}
+
+#[test]
 fn what_is_missing_is_named() {
     let (bus, registers) = (bus(), Registers::new());
     // SAFETY: as above.

@@ -15,6 +15,8 @@ use crate::model::Model;
 
 /// Each free of memory reads the posted requests of only this many queue pairs, to stay quick.
 const PAIRS_CHECKED: usize = 64;
+/// Up to this many receives are read afresh each time, which also notices one that was changed after it was posted.
+const ALWAYS_READ: u16 = 64;
 
 /// The memory behind a ring's receive requests. A server that closes frees thousands of rings, while they stay the same.
 pub(crate) struct Footprint {
@@ -58,7 +60,7 @@ impl Objects {
     fn may_receive_into(&self, pair: &QueuePair, bus: &mut Bus, range: &Range<u64>) -> bool {
         let Some((ring, ..)) = self.rdma.source(pair) else { return false };
         let (mut kept, now) = (ring.footprint.borrow_mut(), (ring.posted_receives(bus), self.key_changes));
-        kept.take_if(|footprint| footprint.taken_at != now);
+        kept.take_if(|footprint| footprint.taken_at != now || now.0 <= ALWAYS_READ);
         let footprint = kept.get_or_insert_with(|| Footprint::new(now, self.receive_memory(pair, bus)));
         // It may hold too much, since keys are destroyed and invalidated unnoticed.
         footprint.overlaps(range) && self.receive_memory(pair, bus).iter().any(|piece| overlap(piece, range))

@@ -54,11 +54,12 @@ impl Admitted {
     }
 }
 
-/// Only the manager of the e-switch has that table.
-pub(crate) fn l2_table_size(control: &Control) -> Option<usize> {
+/// The entries of the port's L2 table that are for this function's addresses. As many again follow, for other
+/// functions'. Only the manager of the e-switch has that table.
+pub(crate) fn l2_table_half(control: &Control) -> Option<usize> {
     let general = &control.info.general;
     (general.eswitch_manager() && general.log_max_l2_table() != 0)
-        .then(|| 1 << general.log_max_l2_table().min(15))
+        .then(|| 1 << (general.log_max_l2_table().min(15) - 1))
 }
 
 /// The room in a list of the virtual port's, whose length is given in twelve bits.
@@ -136,7 +137,7 @@ pub(crate) async fn renew_groups(control: &mut Control) -> Result<(), Error> {
 
 /// Has the port's L2 table hold the address, for as long as `owner` lives.
 async fn enter_station(control: &mut Control, owner: Owner<'_>, address: MacAddress) -> Result<(), Error> {
-    let (Some(capacity), (.., stations)) = (l2_table_size(control), Admitted::lists(control)) else {
+    let (Some(capacity), (.., stations)) = (l2_table_half(control), Admitted::lists(control)) else {
         return Ok(());
     };
     if let Some(&(_, id)) = stations.iter().find(|&&(known, id)| known == address && control.holds(id)) {

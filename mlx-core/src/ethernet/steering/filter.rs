@@ -98,7 +98,7 @@ impl<'a> Filter<'a> {
             4095,
         )?;
         let stations = admission::list_size(general.log_max_current_uc_list());
-        let stations = stations.min(admission::l2_table_size(control).unwrap_or(usize::MAX));
+        let stations = stations.min(admission::l2_table_half(control).unwrap_or(usize::MAX));
         Error::check_room("unicast addresses, with its own", self.unicast.len() + 1, stations)?;
         let groups = admission::list_size(general.log_max_current_mc_list());
         Error::check_room("multicast addresses, with broadcast", self.multicast.len() + 1, groups)?;

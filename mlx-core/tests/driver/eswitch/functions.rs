@@ -53,17 +53,31 @@ fn vfs_get_their_vectors_where_those_come_from_a_pool() {
 }
 
 #[test]
-fn a_vf_that_was_refused_its_vectors_gets_them_at_the_next_try() {
+fn a_vf_that_was_refused_its_vectors_is_disabled_and_gets_them_at_the_next_try() {
     let mut rig = Rig::manager(Profile::Cx5, small().pools_vectors(true), Config::new());
     let (card, refusal) = (rig.card(), Fault::RefusedCommand { status: Status::NO_RESOURCES, syndrome: 1 });
+    let count = |opcode| card.commands().iter().filter(|it| it.opcode == opcode).count();
     card.inject_at(Moment::Opcode(Opcode::SET_HCA_CAP), refusal);
-    assert!(matches!(rig.device().set_virtual_functions(2).on(&card), Err(Error::Refused { .. })));
+    assert!(matches!(rig.device().set_virtual_functions(1).on(&card), Err(Error::Refused { .. })));
+    let assigned = count(Opcode::SET_HCA_CAP);
+    assert_eq!(count(Opcode::DISABLE_HCA), 1);
     rig.device().follow_switch().on(&card).unwrap();
-    let assigned =
-        card.commands().into_iter().filter(|it| it.opcode == Opcode::SET_HCA_CAP && it.input[8] != 0);
-    assert_eq!(Vec::from_iter(assigned.map(|it| it.input[11])), [1, 2, 1]);
-    (1..=2).for_each(|number| rig.join(card.virtual_function(number).unwrap()).unwrap());
+    assert_eq!([Opcode::DISABLE_HCA, Opcode::SET_HCA_CAP].map(count), [1, assigned + 1]);
+    rig.join(card.virtual_function(1).unwrap()).unwrap();
     rig.check_all_reach_each_other();
+}
+
+#[test]
+fn a_new_count_sets_every_vfs_vport_up_afresh() {
+    let mut rig = Rig::manager(Profile::Cx5, small(), Config::new());
+    let card = rig.card();
+    let acls = || {
+        card.commands().iter().filter(|it| it.opcode == Opcode::CREATE_FLOW_TABLE && it.input[8] != 0).count()
+    };
+    rig.device().set_virtual_functions(1).on(&card).unwrap();
+    let for_one = acls();
+    rig.device().set_virtual_functions(2).on(&card).unwrap();
+    assert!(for_one > 0 && acls() == 3 * for_one, "{for_one}, and then {}", acls());
 }
 
 #[test]
