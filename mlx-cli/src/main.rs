@@ -2,6 +2,7 @@
 
 mod capture;
 mod capture_file;
+mod copy;
 mod decode;
 mod device_name;
 mod host;
@@ -17,9 +18,11 @@ mod probe;
 mod replay;
 mod round_trip;
 mod selftest;
+mod session;
 mod sim;
 mod sm;
 mod switch;
+mod target;
 
 use std::process::ExitCode;
 
@@ -51,6 +54,10 @@ enum Command {
     Capture(capture::Arguments),
     /// Be a host that answers ARP and ping, and echoes TCP and UDP on port 7
     Host(host::Arguments),
+    /// Serve a file as an NVMe over Fabrics namespace
+    Target(target::Arguments),
+    /// Copy between a local file and a remote disk or file, over RDMA
+    Copy(copy::Arguments),
     /// Explain the completions, requests, commands and health prints in a log
     Decode(decode::Arguments),
     /// List this host's ConnectX functions, and what stops each from being opened
@@ -79,6 +86,8 @@ fn run(Arguments { device, command }: Arguments) -> anyhow::Result<()> {
         Command::Replay(replay) => replay::run(device, &replay),
         Command::Capture(capture) => capture::run(device, &capture),
         Command::Host(host) => host::run(device, &host),
+        Command::Target(target) => target::run(device, &target),
+        Command::Copy(copy) => copy::run(device, &copy),
         Command::Decode(decode) => decode::run(&decode),
         Command::List(list) => list::run(&list),
         Command::Sm(sm) => sm::run(device, &sm),

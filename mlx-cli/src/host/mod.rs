@@ -45,7 +45,7 @@ pub(crate) struct Arguments {
     pub(crate) tap: Option<String>,
 }
 
-fn unicast_cidr(text: &str) -> Result<IpCidr, &'static str> {
+pub(crate) fn unicast_cidr(text: &str) -> Result<IpCidr, &'static str> {
     let cidr: IpCidr =
         text.parse().map_err(|()| "expected an address and a prefix length, such as 192.0.2.2/24")?;
     if cidr.address().is_unicast() { Ok(cidr) } else { Err("a host's address must be unicast") }

@@ -1,0 +1,493 @@
+//! The I/Os of a disk, from their submission until their buffers are safe to hand back.
+
+use core::time::Duration;
+
+use heapless::{Deque, Vec};
+use mlx_core::hal::Hal;
+use mlx_core::rdma::{Access, Buffer, Completion, Outcome, RdmaError, RemoteRegion, Request};
+
+use super::{Action, Answer, Command, DiskConfig, Done, Geometry, Io, Protocol};
+use crate::link::OWN_ID;
+use crate::{Error, Link, Loan, Node};
+
+/// Before a command that the target has put off is sent again.
+const REST: Duration = Duration::from_millis(100);
+const NO_DATA: RemoteRegion = RemoteRegion { address: 0, length: 0, key: 0 };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Free,
+    Waiting,
+    Resting,
+    Sent,
+    /// It has been answered, and its key is being closed.
+    Closing,
+    Finished,
+}
+
+/// What follows an answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Next {
+    Finish,
+    Rest,
+    Resend,
+}
+
+/// Where a durable write stands on a disk without FUA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    Main,
+    Flush,
+    /// The cache may have been lost since the write, so its flush proves nothing.
+    VoidFlush,
+}
+
+#[derive(Debug)]
+struct Slot {
+    phase: Phase,
+    next: Next,
+    step: Step,
+    action: Action,
+    is_lent: bool,
+    /// The slot's index, and above it a count of its commands, so that a late or repeated answer fits none.
+    tag: u16,
+    blocks: u32,
+    block: u64,
+    id: u64,
+    /// How many cached writes had been answered when it was sent.
+    covers: u64,
+    buffer: Option<Buffer>,
+    error: Option<Error>,
+    /// When upkeep first saw the I/O, and first saw it in its phase. The datapath reads no clock.
+    submitted: Option<Duration>,
+    since: Option<Duration>,
+    loan: Loan,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn enter(&mut self, phase: Phase) {
+        (self.phase, self.since) = (phase, None);
+    }
+}
+
+/// Which of the writes that ended in the disk's cache are known to have left it.
+#[derive(Debug, Default)]
+struct Cache {
+    written: u64,
+    flushed: u64,
+    may_be_lost: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Queue<const DEPTH: usize> {
+    slots: [Slot; DEPTH],
+    free: Vec<u8, DEPTH>,
+    waiting: Deque<u8, DEPTH>,
+    finished: Deque<u8, DEPTH>,
+    /// How many more commands the target takes. It is 0 without a connection.
+    room: usize,
+    cache: Cache,
+    pub(super) geometry: Geometry,
+}
+
+impl<const DEPTH: usize> Queue<DEPTH> {
+    pub(super) fn new() -> Self {
+        const { assert!(DEPTH >= 1 && DEPTH <= 128, "a disk's depth is from 1 to 128") };
+        let slot = |index: usize| Slot {
+            phase: Phase::Free,
+            next: Next::Finish,
+            step: Step::Main,
+            action: Action::Flush,
+            is_lent: false,
+            tag: index as u16,
+            blocks: 0,
+            block: 0,
+            id: 0,
+            covers: 0,
+            buffer: None,
+            error: None,
+            submitted: None,
+            since: None,
+            loan: Loan::new(),
+        };
+        Self {
+            slots: core::array::from_fn(slot),
+            free: (0..DEPTH as u8).rev().collect(),
+            waiting: Deque::new(),
+            finished: Deque::new(),
+            room: 0,
+            cache: Cache::default(),
+            geometry: Geometry {
+                block_size: 512,
+                blocks: 0,
+                most_bytes: 0,
+                depth: 0,
+                read_only: true,
+                write_cache: false,
+                fua: false,
+                identity: 0,
+            },
+        }
+    }
+
+    /// The I/Os that have not been taken.
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        DEPTH - self.free.len()
+    }
+
+    pub(super) fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.len() == self.finished.len()
+    }
+
+    /// The blocks of `io`, if the disk can do it.
+    #[inline(always)]
+    pub(super) fn check(&self, io: &Io) -> Result<u32, Error> {
+        let Geometry { block_size, blocks, most_bytes, read_only, .. } = self.geometry;
+        let bytes = io.buffer.as_ref().map_or(0, |buffer| buffer.len() as u32);
+        let count = bytes >> block_size.trailing_zeros();
+        if self.free.is_empty() {
+            Err(RdmaError::Full.into())
+        } else if io.action == Action::Flush {
+            Ok(0)
+        } else if bytes == 0 || bytes & (block_size - 1) != 0 {
+            Err(Error::Invalid("an I/O is one or more whole blocks"))
+        } else if bytes > most_bytes {
+            Err(Error::Invalid("the I/O is longer than the disk takes"))
+        } else if io.block.checked_add(count.into()).is_none_or(|end| end > blocks) {
+            Err(Error::Invalid("the I/O goes beyond the end of the disk"))
+        } else if read_only && io.action != Action::Read {
+            Err(Error::Invalid("the disk is read-only"))
+        } else {
+            Ok(count)
+        }
+    }
+
+    /// Queues an I/O that has passed the [`check`](Self::check), and returns its slot.
+    #[inline(always)]
+    pub(super) fn add(&mut self, io: Io, blocks: u32) -> u8 {
+        let index = self.free.pop().unwrap_or(u8::MAX);
+        if let Some(slot) = self.slots.get_mut(usize::from(index)) {
+            (slot.action, slot.block, slot.blocks, slot.id) = (io.action, io.block, blocks, io.id);
+            slot.buffer = io.buffer;
+            (slot.step, slot.submitted, slot.phase) = (Step::Main, None, Phase::Waiting);
+            let _ = self.waiting.push_back(index);
+        }
+        index
+    }
+
+    #[inline(always)]
+    pub(super) fn take_finished(&mut self) -> Option<Done> {
+        let index = self.finished.pop_front()?;
+        self.release(index)
+    }
+
+    /// Takes that slot's I/O if it has finished, and leaves the others.
+    pub(super) fn take(&mut self, index: u8) -> Option<Done> {
+        self.slots.get(usize::from(index)).filter(|slot| slot.phase == Phase::Finished)?;
+        self.finished.retain(|&other| other != index);
+        self.release(index)
+    }
+
+    #[inline(always)]
+    fn release(&mut self, index: u8) -> Option<Done> {
+        let slot = self.slots.get_mut(usize::from(index))?;
+        slot.phase = Phase::Free;
+        let _ = self.free.push(index);
+        Some(Done { id: slot.id, result: slot.error.take().map_or(Ok(()), Err), buffer: slot.buffer.take() })
+    }
+
+    /// Sends what waits, as far as the target has room.
+    #[inline(always)]
+    pub(super) fn send<H: Hal>(&mut self, link: &mut Link<H>, protocol: &mut impl Protocol<H>) {
+        while !self.waiting.is_empty() && self.room != 0 && !link.has_failed() && protocol.may_send() {
+            if let Err(error) = self.send_first(link, protocol) {
+                link.fail(error);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn send_first<H: Hal>(
+        &mut self,
+        link: &mut Link<H>,
+        protocol: &mut impl Protocol<H>,
+    ) -> Result<(), Error> {
+        let mut batch = link.pair()?.batch()?;
+        let Some(index) = self.waiting.pop_front() else { return Ok(()) };
+        let Some(slot) = self.slots.get_mut(usize::from(index)) else { return Ok(()) };
+        // From here on a failure leaves it to be sent again with the others.
+        slot.enter(Phase::Sent);
+        (slot.tag, slot.covers) = (slot.tag.wrapping_add(0x100), self.cache.written);
+        self.room -= 1;
+        let mut command =
+            Command { tag: slot.tag, action: Action::Flush, block: 0, blocks: 0, data: NO_DATA };
+        if slot.action != Action::Flush && slot.step != Step::Flush {
+            let (key, action) = (slot.loan.key()?, slot.action);
+            let buffer = slot.buffer.take().ok_or(Error::Restarted)?;
+            let access = if action == Action::Read { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
+            if let Err(refused) = batch.change_key(key.lend(buffer, access).id(OWN_ID).signalled(false)) {
+                slot.buffer = refused.returned;
+                if refused.error != RdmaError::WrongDomain {
+                    return Err(refused.error.into());
+                }
+                self.room += 1;
+                self.fail(index, refused.error.into());
+                return Ok(());
+            }
+            (slot.is_lent, slot.step) = (true, Step::Main);
+            let action =
+                if action == Action::DurableWrite && !self.geometry.fua { Action::Write } else { action };
+            command =
+                Command { action, block: slot.block, blocks: slot.blocks, data: key.remote(), ..command };
+        }
+        let mut message = [0; 128];
+        let length = protocol.encode(&command, &mut message);
+        let message = message.get(..length).unwrap_or_default();
+        Ok(batch.post(Request::send(message).id(OWN_ID).signalled(false))?)
+    }
+
+    /// Deals with one completion of the link.
+    #[inline(always)]
+    pub(super) fn complete<H: Hal>(
+        &mut self,
+        completion: Completion,
+        link: &mut Link<H>,
+        protocol: &mut impl Protocol<H>,
+    ) {
+        let handled = match (completion.outcome, completion.buffer) {
+            // Nothing is believed of a peer that has broken the protocol.
+            _ if link.has_failed() => Ok(()),
+            (Ok(Outcome::Received(message)), Some(buffer)) => {
+                let answer = protocol.decode(&buffer, link);
+                link.repost(buffer);
+                answer.and_then(|answer| self.answer(answer, message.invalidated, link))
+            }
+            (Ok(Outcome::Done), _) => {
+                self.note_closed(completion.id);
+                Ok(())
+            }
+            _ => Err(Error::Protocol("it wrote with an immediate")),
+        };
+        if let Err(error) = handled {
+            link.fail(error);
+        }
+        self.send(link, protocol);
+    }
+
+    #[inline(always)]
+    fn answer<H: Hal>(
+        &mut self,
+        answer: Answer,
+        closed: Option<u32>,
+        link: &mut Link<H>,
+    ) -> Result<(), Error> {
+        const WRONG_KEY: Error = Error::Protocol("it invalidated the key of another command");
+        let (tag, error, next) = match answer {
+            Answer::Done { tag, result } => (tag, result.err(), Next::Finish),
+            Answer::Again { tag, error } => (tag, Some(error), Next::Rest),
+            Answer::Reset { tag, error } => {
+                self.doubt_cache();
+                (tag, Some(error), Next::Rest)
+            }
+            Answer::Nothing => return closed.map_or(Ok(()), |_| Err(WRONG_KEY)),
+        };
+        let index = tag as u8;
+        let slot = self.slots.get_mut(usize::from(index));
+        let slot = slot.filter(|slot| slot.phase == Phase::Sent && u64::from(slot.tag) == tag);
+        let slot = slot.ok_or(Error::Protocol("it answered a command that is not under way"))?;
+        if closed.is_some() && !(slot.is_lent && closed == Some(slot.loan.key()?.remote().key)) {
+            return Err(WRONG_KEY);
+        }
+        let is_plain = slot.action == Action::Read || error.is_some();
+        (slot.next, slot.error, slot.phase) = (next, error, Phase::Closing);
+        self.room += 1;
+        if !is_plain {
+            self.note_stored(index);
+        }
+        match self.slots.get_mut(usize::from(index)) {
+            Some(slot) if slot.is_lent => {
+                link.pair()?.change_key(slot.loan.key()?.recall().id(index.into()))?
+            }
+            _ => self.proceed(index),
+        }
+        Ok(())
+    }
+
+    /// A write or a flush has succeeded.
+    fn note_stored(&mut self, index: u8) {
+        let Geometry { write_cache, fua, .. } = self.geometry;
+        let Some(slot) = self.slots.get_mut(usize::from(index)) else { return };
+        match (slot.action, slot.step) {
+            (Action::Write, _) => self.cache.written += u64::from(write_cache),
+            (Action::DurableWrite, Step::Main) if write_cache && !fua => {
+                (slot.step, slot.next) = (Step::Flush, Next::Resend);
+            }
+            (Action::DurableWrite, Step::VoidFlush) => slot.next = Next::Resend,
+            (Action::Flush, _) => {
+                self.cache.flushed = self.cache.flushed.max(slot.covers);
+                if self.cache.may_be_lost {
+                    slot.error = Some(Error::Unflushed);
+                    // Every flush that is under way stands for the same writes.
+                    let is_open =
+                        |slot: &Slot| matches!(slot.phase, Phase::Waiting | Phase::Resting | Phase::Sent);
+                    self.cache.may_be_lost =
+                        self.slots.iter().any(|it| it.action == Action::Flush && is_open(it));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn doubt_cache(&mut self) {
+        self.cache.may_be_lost |= self.cache.written != self.cache.flushed;
+        self.cache.flushed = self.cache.written;
+        for slot in self.slots.iter_mut().filter(|slot| slot.step == Step::Flush) {
+            slot.step = Step::VoidFlush;
+        }
+    }
+
+    #[inline(always)]
+    fn note_closed(&mut self, id: u64) {
+        let slot = usize::try_from(id).ok().and_then(|index| self.slots.get_mut(index));
+        if let Some(slot) = slot.filter(|slot| slot.phase == Phase::Closing)
+            && let Some(buffer) = slot.loan.key().ok().and_then(|key| key.take())
+        {
+            (slot.buffer, slot.is_lent) = (Some(buffer), false);
+            self.proceed(id as u8);
+        }
+    }
+
+    /// Goes on with an I/O whose buffer the peer no longer reaches.
+    #[inline(always)]
+    fn proceed(&mut self, index: u8) {
+        let Some(slot) = self.slots.get_mut(usize::from(index)) else { return };
+        let (phase, queue) = match slot.next {
+            Next::Finish => (Phase::Finished, &mut self.finished),
+            Next::Resend => (Phase::Waiting, &mut self.waiting),
+            Next::Rest => return slot.enter(Phase::Resting),
+        };
+        slot.phase = phase;
+        let _ = queue.push_back(index);
+    }
+
+    #[cold]
+    fn fail(&mut self, index: u8, error: Error) {
+        self.waiting.retain(|&other| other != index);
+        if let Some(slot) = self.slots.get_mut(usize::from(index)) {
+            (slot.error, slot.next) = (Some(error), Next::Finish);
+        }
+        self.proceed(index);
+    }
+
+    /// Fails what has not finished. A key that cannot be closed goes, and takes its buffer with it.
+    pub(super) fn fail_all(&mut self, error: Error) {
+        for index in 0..DEPTH as u8 {
+            let slot = self.slots.get_mut(usize::from(index));
+            if let Some(slot) = slot.filter(|slot| !matches!(slot.phase, Phase::Free | Phase::Finished)) {
+                if core::mem::take(&mut slot.is_lent) {
+                    slot.loan = Loan::new();
+                }
+                self.fail(index, error);
+            }
+        }
+    }
+
+    /// Notes that the connection is lost.
+    pub(super) fn stop(&mut self) {
+        self.room = 0;
+        self.doubt_cache();
+    }
+
+    /// Takes every buffer back from a closed link, and queues what was not answered. Returns whether it has them all.
+    pub(super) async fn reclaim<H: Hal>(&mut self, node: &mut Node<'_, H>) -> bool {
+        let mut has_all = true;
+        for index in 0..DEPTH as u8 {
+            let slot = self.slots.get_mut(usize::from(index));
+            let Some(slot) = slot.filter(|slot| matches!(slot.phase, Phase::Sent | Phase::Closing)) else {
+                continue;
+            };
+            if slot.is_lent {
+                slot.buffer = slot.loan.reclaim(node).await;
+                if slot.buffer.is_none() && slot.loan.key().is_ok() {
+                    has_all = false;
+                    continue;
+                }
+                slot.is_lent = false;
+            }
+            if slot.buffer.is_none() && slot.action != Action::Flush {
+                // An earlier call was dropped while it had the key.
+                (slot.error, slot.next) = (Some(Error::Disconnected), Next::Finish);
+            } else if slot.phase == Phase::Sent {
+                slot.next = Next::Resend;
+            }
+            self.proceed(index);
+        }
+        has_all
+    }
+
+    /// Goes on after a login.
+    pub(super) async fn start<H: Hal>(
+        &mut self,
+        node: &mut Node<'_, H>,
+        geometry: Geometry,
+    ) -> Result<(), Error> {
+        for slot in &mut self.slots {
+            slot.loan.prepare(node).await?;
+        }
+        (self.geometry, self.room) = (geometry, geometry.depth);
+        // The target may take less than it did.
+        for index in 0..DEPTH as u8 {
+            let is_too_long = |slot: &Slot| {
+                matches!(slot.phase, Phase::Waiting | Phase::Resting)
+                    && u64::from(slot.blocks) * u64::from(geometry.block_size) > geometry.most_bytes.into()
+            };
+            if self.slots.get(usize::from(index)).is_some_and(is_too_long) {
+                self.fail(index, Error::Changed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Wakes what has rested, and gives up what has waited too long. `trouble` is why there is no connection.
+    ///
+    /// It fails if the target has left a command unanswered for too long.
+    pub(super) fn watch(
+        &mut self,
+        now: Duration,
+        config: &DiskConfig,
+        trouble: Option<Error>,
+    ) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for index in 0..DEPTH as u8 {
+            let slot = self.slots.get_mut(usize::from(index));
+            let Some(slot) = slot.filter(|slot| !matches!(slot.phase, Phase::Free | Phase::Finished)) else {
+                continue;
+            };
+            let age = |time: &mut Option<Duration>| now.saturating_sub(*time.get_or_insert(now));
+            let (in_all, in_phase) = (age(&mut slot.submitted), age(&mut slot.since));
+            match slot.phase {
+                Phase::Sent | Phase::Closing if in_phase > config.timeout => {
+                    outcome = Err(Error::TimedOut("the answer to a command"));
+                }
+                Phase::Waiting | Phase::Resting if in_all > config.patience => {
+                    let error =
+                        trouble.or(slot.error).unwrap_or(Error::TimedOut("the target to take a command"));
+                    self.fail(index, error);
+                }
+                Phase::Resting if in_phase >= REST => {
+                    slot.next = Next::Resend;
+                    self.proceed(index);
+                }
+                _ => {}
+            }
+        }
+        outcome
+    }
+}

@@ -1,0 +1,4 @@
+//! Each protocol between two modelled cards.
+
+mod nvme;
+mod support;
