@@ -30,7 +30,9 @@ pub(crate) struct Vport {
 impl Vport {
     pub(crate) fn new(mac: [u8; 6], capabilities: &Capabilities, options: &Options) -> Self {
         let [a, b, c, d, e, f] = mac;
-        let guid = u64::from_be_bytes([a, b, c, 3, 0, d, e, f]);
+        // A card's GUID is never locally administered. Linux's SRP target listens on it as a service id, and the
+        // CM keeps those that start with 0x02 for itself.
+        let guid = u64::from_be_bytes([a & !0x02, b, c, 3, 0, d, e, f]);
         let mut context = VportContext::ZERO;
         context.set_min_wqe_inline_mode(capabilities.vport_inline_mode(options)).set_mtu(DEFAULT_MTU);
         let off = capabilities.general().disable_local_lb_uc() && !options.ethernet.local_loopback_at_start;
