@@ -14,6 +14,7 @@ use crate::{Error, Incoming, Loan, Node, Remote};
 
 /// For finding the peer and its answer together. The connection manager repeats a request for 18 seconds.
 pub(crate) const CONNECT_PATIENCE: Duration = Duration::from_secs(20);
+const STALE_PAUSE: Duration = Duration::from_secs(1);
 /// A recall waits behind earlier sends, for as long as those are repeated.
 const RECALL_PATIENCE: Duration = Duration::from_secs(30);
 /// The id of the link's own requests and receives.
@@ -84,6 +85,14 @@ impl<H: Hal> Link<H> {
                 Progress::Asking => return Err(UNANSWERED),
                 Progress::Rejected(RejectReason::INVALID_MTU) if route.mtu > SMALLEST_MTU => {
                     route.mtu /= 2;
+                    connection = node.ask(&idle, (remote, &route), data)?;
+                }
+                // An earlier run had a QP of this number. The peer now ends that connection, and soon forgets it.
+                Progress::Rejected(RejectReason::STALE_CONN) if node.now() + STALE_PAUSE < deadline => {
+                    let resume = node.now() + STALE_PAUSE;
+                    while node.now() < resume {
+                        node.pause().await?;
+                    }
                     connection = node.ask(&idle, (remote, &route), data)?;
                 }
                 _ => break check_connection(node, connection)?,
@@ -195,7 +204,7 @@ impl<H: Hal> Link<H> {
     }
 
     /// Offers a message's buffer for another.
-    #[inline]
+    #[inline(always)]
     pub fn repost(&mut self, buffer: Buffer) {
         if let Some(Err(refused)) = self.pair.as_mut().map(|pair| pair.receive(OWN_ID, buffer)) {
             self.fail(refused.error);
@@ -242,7 +251,7 @@ impl<H: Hal> Link<H> {
     /// Closes it again, and serves the node until the card has. Messages are kept, and other completions dropped.
     pub async fn take_back(&mut self, node: &mut Node<'_, H>, loan: &mut Loan) -> Result<Buffer, Error> {
         let (key, deadline) = (loan.key()?, node.now().saturating_add(RECALL_PATIENCE));
-        self.pair()?.change_key(key.recall().id(RECALL_ID))?;
+        self.pair()?.recall(RECALL_ID, key)?;
         loop {
             let is_late = node.now() > deadline;
             while let Some(completion) = self.poll_card() {
