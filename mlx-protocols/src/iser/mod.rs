@@ -25,6 +25,9 @@ pub const PORT: u16 = 3260;
 /// Nothing depends on the answer to a logout, so it is not awaited for long.
 const LOGOUT_PATIENCE: Duration = Duration::from_secs(5);
 
+/// Linux disconnects right after it has posted a refusal, which may then never be sent.
+const HUNG_UP: Error = Error::Protocol("it hung up during the login; check the names and any CHAP secret");
+
 /// Checks an iSCSI name, such as `iqn.2003-01.org.example:disks`.
 pub fn check_name(name: &str) -> Result<(), Error> {
     if !(1..=223).contains(&name.len()) || name.bytes().any(|byte| byte <= b' ' || byte == 0x7f) {
@@ -94,7 +97,9 @@ impl<H: Hal> Protocol<H> for Initiator<'_> {
             while !is_complete {
                 link.send(&login.request())?;
                 let patience = scsi::time_left(node, deadline, WHAT)?;
-                let response = link.next_message(node, patience, WHAT).await?;
+                let response = link.next_message(node, patience, WHAT).await;
+                let response =
+                    response.map_err(|error| if error == Error::Disconnected { HUNG_UP } else { error })?;
                 let heard = login.hear(&response);
                 link.repost(response);
                 is_complete = heard?;

@@ -47,6 +47,7 @@ impl Unit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Step {
     Readiness,
+    Barrier,
     Kind,
     LongCapacity,
     ShortCapacity,
@@ -58,21 +59,21 @@ enum Step {
 }
 
 /// What is known so far, and what to ask next.
-pub(super) struct Survey {
+pub(crate) struct Survey {
     step: Step,
     unit: Unit,
 }
 
 impl Survey {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { step: Step::Readiness, unit: Unit::UNKNOWN }
     }
 
     /// The next command, and how many bytes it may return.
-    pub(super) fn question(&self) -> Option<(Cdb, u8)> {
+    pub(crate) fn question(&self) -> Option<(Cdb, u8)> {
         const MOST: u8 = LONGEST_ANSWER as u8;
         Some(match self.step {
-            Step::Readiness => (command::TEST_UNIT_READY, 0),
+            Step::Readiness | Step::Barrier => (command::TEST_UNIT_READY, 0),
             Step::Kind => (command::inquiry(36), 36),
             Step::LongCapacity => (command::read_capacity_16(32), 32),
             Step::ShortCapacity => (command::READ_CAPACITY_10, 8),
@@ -84,8 +85,14 @@ impl Survey {
         })
     }
 
+    /// Whether that command is to wait for all earlier ones. Linux's SRP target takes a new login while writes of the
+    /// old connection are still in its backing store, and one of them could otherwise undo a later write.
+    pub(super) fn is_ordered(&self) -> bool {
+        self.step == Step::Barrier
+    }
+
     /// Takes the answer to [`question`](Self::question).
-    pub(super) fn learn(&mut self, answer: Result<&[u8], Status>) -> Result<(), Error> {
+    pub(crate) fn learn(&mut self, answer: Result<&[u8], Status>) -> Result<(), Error> {
         // A unit may lack what was added to SCSI later. Any other failure would hide what it has.
         let optional = match answer {
             Err(status) if status.is_unsupported() => Ok(None),
@@ -93,7 +100,9 @@ impl Survey {
         };
         let geometry = &mut self.unit.geometry;
         self.step = match self.step {
-            Step::Readiness => answer.map(|_| Step::Kind)?,
+            Step::Readiness => answer.map(|_| Step::Barrier)?,
+            // Not every unit takes ordered commands.
+            Step::Barrier => Step::Kind,
             Step::Kind => check_kind(answer?).map(|()| Step::LongCapacity)?,
             Step::LongCapacity => match optional? {
                 Some(data) => set_capacity(geometry, number(data, 0, 8), number(data, 8, 4))?,
@@ -206,6 +215,7 @@ fn set_modes(geometry: &mut Geometry, data: &[u8]) -> Step {
 }
 
 #[cfg(test)]
+#[expect(clippy::unwrap_used, clippy::unreachable, reason = "a test may panic")]
 mod tests {
     use super::super::status::Ending;
     use super::*;

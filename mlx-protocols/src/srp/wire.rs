@@ -90,8 +90,11 @@ struct CommandUnit {
     tag: U64,
     reserved_2: [u8; 4],
     lun: [u8; 8],
-    /// Zeros make it a simple task, with a CDB of 16 bytes.
-    attributes: [u8; 4],
+    reserved_3: u8,
+    /// 0 for a simple task.
+    attribute: u8,
+    /// The second byte would lengthen the CDB.
+    reserved_4: [u8; 2],
     cdb: [u8; 16],
     address: U64,
     key: U32,
@@ -225,6 +228,7 @@ impl Transport for Channel {
     #[inline]
     fn encode(&mut self, task: &Task, message: &mut [u8; 128]) -> usize {
         const DESCRIPTOR: usize = 16;
+        const ORDERED: u8 = 2;
         self.credits = self.credits.saturating_sub(1);
         let (buffer_formats, length) = match task.direction {
             Direction::None => (0x00, size_of::<CommandUnit>() - DESCRIPTOR),
@@ -236,6 +240,7 @@ impl Transport for Channel {
             buffer_formats,
             tag: u64::from(task.tag).into(),
             lun: self.lun,
+            attribute: if task.is_ordered { ORDERED } else { 0 },
             cdb: task.cdb,
             address: task.data.address.into(),
             key: task.data.key.into(),

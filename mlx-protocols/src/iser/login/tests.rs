@@ -1,5 +1,7 @@
 //! Logins with a scripted target. The hashes are from Python's `hashlib`.
 
+#![expect(clippy::unwrap_used, reason = "a test may panic")]
+
 extern crate std;
 
 use std::string::String;

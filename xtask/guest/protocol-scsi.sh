@@ -1,0 +1,199 @@
+#!/bin/bash
+# Our SRP and iSER initiators, through `mlx copy`, against Linux's target (LIO).
+set -euo pipefail
+# shellcheck source=xtask/guest/protocol-helpers.sh
+. protocol-helpers.sh
+
+lio=/sys/kernel/config/target
+disks=(fileio_0/{cached,plain,read-only} iblock_0/slow)
+mkdir /tmp/scsi
+cd /tmp/scsi
+
+# store NAME SETTINGS [BLOCK_SIZE]
+store() {
+    local store=$lio/core/fileio_0/$1
+    mkdir -p "$store"
+    echo "$2" >"$store/control"
+    echo "${3:-512}" >"$store/attrib/block_size"
+    echo "mlx-$1" >"$store/wwn/vpd_unit_serial"
+    echo 1 >"$store/enable"
+}
+
+# LUN 0 keeps writes in a loop device's page cache, so that only a flush or FUA brings them to the file `cached`.
+# LUN 1 has blocks of 4 KiB and no cache, and so refuses FUA. LUN 3's writes hang while `frozen` is frozen.
+make_stores() {
+    modprobe -a loop ext4 target_core_mod target_core_file target_core_iblock
+    echo 0 >/proc/sys/vm/dirty_writeback_centisecs
+    truncate -s 6M cached
+    truncate -s 1M plain
+    noise read-only 260K
+    loop=$(losetup --find --show cached)
+    store cached "fd_dev_name=$loop,fd_buffered_io=1"
+    store plain "fd_dev_name=$PWD/plain,fd_dev_size=$((1 << 20))" 4096
+    store read-only "fd_dev_name=$PWD/read-only,fd_dev_size=$((260 << 10))"
+
+    mkdir -p frozen "$lio/core/${disks[3]}"
+    mkfs.ext4 -q file-system 4M
+    mount -o loop file-system frozen
+    truncate -s 1M frozen/disk
+    slow=$(losetup --find --show frozen/disk)
+    echo "udev_path=$slow" >"$lio/core/${disks[3]}/control"
+    echo 1 >"$lio/core/${disks[3]}/enable"
+}
+
+# offer GROUP INITIATOR: a portal group with all LUNs, which admits that initiator alone.
+offer() {
+    local lun
+    for lun in "${!disks[@]}"; do
+        mkdir -p "$1/lun/lun_$lun" "$1/acls/$2/lun_$lun"
+        ln -s "$lio/core/${disks[lun]}" "$1/lun/lun_$lun/store"
+        ln -s "$1/lun/lun_$lun" "$1/acls/$2/lun_$lun/mapped"
+    done
+    echo 1 >"$1/acls/$2/lun_2/write_protect"
+    echo 1 >"$1/enable"
+}
+
+# copies NAME URL [OPTION...]: URL lacks the LUN.
+copies() {
+    # It ends inside a block, whose rest must stay as it is.
+    noise sent 700001
+    cp plain expected
+    dd if=sent of=expected conv=notrunc status=none
+    ours copy sent "$2/1" "${@:3}"
+    same expected plain
+    ours copy "$2/1" received "${@:3}"
+    same plain received
+    passed "$1 writes and reads every byte of a disk without a cache"
+}
+
+# withstands NAME URL [OPTION...]
+withstands() {
+    noise sent 6M
+    start_ours copy sent "$2/0" "${@:3}"
+    pull_cable_under_load 1000000
+    finish
+    same sent cached
+    passed "$1 writes across a pulled cable, and all of it has left the target's cache"
+
+    start_ours copy "$2/0" received "${@:3}"
+    pull_cable_under_load 1000000
+    finish
+    same sent received
+    passed "$1 reads across a pulled cable"
+
+    ours copy "$2/2" received "${@:3}"
+    same read-only received
+    noise sent 4K
+    refused 'read-only' ours copy sent "$2/2" "${@:3}"
+    refused 'no such LUN' ours copy "$2/7" received "${@:3}"
+    same read-only received
+}
+
+# has_logged COUNT PATTERN
+has_logged() { (($(dmesg | grep -c "$2") >= $1)); }
+
+# waits_for_old_writes URL OPTION...: a write hangs, and outlives its connection.
+waits_for_old_writes() {
+    local logins early
+    fsfreeze --freeze frozen
+    start_ours copy sent "$1/3" "${@:2}"
+    await grep -q '[1-9]$' "/sys/block/${slow#/dev/}/inflight"
+    kill -TERM "$started"
+    wait "$started" || true
+    logins=$(dmesg | grep -c 'Received SRP_LOGIN_REQ')
+    start_ours copy "$1/3" received --bytes 0 "${@:2}"
+    await has_logged $((logins + 1)) 'Received SRP_LOGIN_REQ'
+    sleep 5
+    early=$(grep copied /tmp/started || true)
+    fsfreeze --unfreeze frozen
+    finish
+    [[ -z $early ]] || fail "the login did not wait for the old write"
+    passed "an SRP login waits for the writes of the last connection"
+}
+
+over_srp() {
+    modprobe ib_srpt
+    local guid gid name=00000000000000010000000000000002
+    guid=$(</sys/module/ib_srpt/parameters/srpt_service_guid)
+    gid=$(<"/sys/class/infiniband/$DEVICE/ports/1/gids/0")
+    local group=$lio/srpt/0x${gid//:/}/tpgt_1 url=srp://$THEIRS:5555/$guid
+    mkdir -p "$group"
+    echo 5555 >"$lio/srpt/discovery_auth/rdma_cm_port"
+    # With the default, ib_srpt first asks for a larger send queue than mlx5_ib allows, which that logs.
+    echo 512 >"$group/attrib/srp_sq_size"
+    offer "$group" "0x$name"
+
+    copies SRP "$url" --initiator "$name"
+    withstands SRP "$url" --initiator "$name"
+    waits_for_old_writes "$url" --initiator "$name"
+    [[ $SETTING != infiniband ]] || copies "SRP by service id" "srp://[$gid]/$guid" --initiator "$name"
+    refused 'another port identifier' ours copy "srp://$THEIRS:5555/0000000000000009/0" received --initiator "$name"
+
+    # The refusal tells the default name, which must then be the one to admit.
+    refused 'as ([0-9a-f]{32}).*does not admit' ours copy "$url/2" received
+    local mapping=$group/acls/0x${BASH_REMATCH[1]}/lun_2
+    mkdir -p "$mapping"
+    ln -s "$group/lun/lun_2" "$mapping/mapped"
+    ours copy "$url/2" received
+    echo 0 >"$group/enable"
+}
+
+# chap FILE NAME SECRET [TARGET'S_NAME SECRET]
+chap() { printf 'username = %s\npassword = %s\n%s\n%s\n' "$2" "$3" "${4:+username_in = $4}" "${5:+password_in = $5}" >"$1"; }
+
+over_iser() {
+    modprobe -a iscsi_target_mod ib_isert md5 crc32c
+    local target=iqn.2000-01.invalid.linux:disks name=iqn.2000-01.invalid.mlx:$OURS
+    local group=$lio/iscsi/$target/tpgt_1 url=iser://$THEIRS/$target
+    mkdir -p "$group/np/$THEIRS:3260"
+    echo 1 >"$group/np/$THEIRS:3260/iser"
+    echo 0 >"$group/attrib/authentication"
+    offer "$group" "$name"
+    # A window of 4 commands is smaller than our depth, and the target pings every 3 s.
+    echo 4 >"$group/acls/$name/cmdsn_depth"
+    echo 3 >"$group/acls/$name/attrib/nopin_timeout"
+    echo 'format "Got NOPOUT Ping" +p' >/proc/dynamic_debug/control
+
+    # ib_isert disconnects at once after a refusal, which Soft-RoCE may not have sent by then.
+    local hung_up=
+    [[ $SETTING != soft-roce ]] || hung_up='|hung up during the login'
+
+    copies iSER "$url"
+    refused "does not admit$hung_up" ours copy "$url/2" received --initiator "$name-other"
+    refused "no iSCSI target of that name$hung_up" ours copy "$url-other/2" received
+
+    echo 1 >"$group/attrib/authentication"
+    local auth=$group/acls/$name/auth
+    echo -n ours >"$auth/userid"
+    echo -n 'the first secret' >"$auth/password"
+    echo -n theirs >"$auth/userid_mutual"
+    echo -n 'the second secret' >"$auth/password_mutual"
+    chap one-way ours 'the first secret'
+    chap mutual ours 'the first secret' theirs 'the second secret'
+    chap wrong ours 'not the first secret'
+    chap impostor ours 'the first secret' theirs 'not the second secret'
+    refused 'CHAP name or secret' ours copy "$url/2" received
+    refused "CHAP name or secret$hung_up" ours copy "$url/2" received --chap wrong
+    refused 'did not prove' ours copy "$url/2" received --chap impostor
+    ours copy "$url/2" received --chap one-way
+    withstands "iSER with mutual CHAP" "$url" --chap mutual
+
+    local pings
+    pings=$(dmesg | grep -c 'Got NOPOUT Ping Response' || true)
+    fsfreeze --freeze frozen
+    start_ours copy sent "$url/3" --chap mutual
+    await has_logged $((pings + 2)) 'Got NOPOUT Ping Response'
+    fsfreeze --unfreeze frozen
+    finish
+    same sent frozen/disk --bytes=4096
+    passed "iSER answers the target's pings while a write hangs"
+    echo 0 >"$group/enable"
+}
+
+make_stores
+over_srp
+over_iser
+refusals='NON_EXISTENT_LUN|invalid target port identifier|not authorized|Unable to locate Target IQN|negotiation failed'
+outage='transport retry counter exceeded|non-flush error status|Did not receive response to NOPIN'
+check_log "db_root: cannot open|$refusals|DataOut timeout|$outage"
+rm sent received expected
