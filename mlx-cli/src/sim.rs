@@ -1,5 +1,6 @@
 //! `mlx sim`: modelled cards, served to QEMU over vfio-user.
 
+mod cables;
 mod function;
 mod peer;
 mod wire;
@@ -14,8 +15,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
 use mlx_sim::vfio_user::Server;
-use mlx_sim::{Card, Fabric, InlineMode, Options, Profile, Tap};
+use mlx_sim::{Card, InlineMode, Options, Profile, Tap};
 
+use self::cables::{Cables, SWITCH_PORTS};
 use self::function::Function;
 use self::peer::Peer;
 use crate::device_name::{DeviceName, ModelName};
@@ -25,7 +27,6 @@ use crate::output_file::OutputFile;
 
 /// A frame from a TAP device or a peer may give a card work that the server has not heard of.
 const LONGEST_SLEEP: Duration = Duration::from_millis(5);
-const SWITCH_PORTS: u8 = 36;
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -51,6 +52,9 @@ pub(crate) struct Arguments {
     /// Cable the unpaired card to the Unix datagram socket at PATH, a frame a datagram. The card's own is PATH.card
     #[arg(long, value_name = "PATH", conflicts_with = "tap")]
     peer: Option<PathBuf>,
+    /// Keep a card's cable out while this folder has a file card0.unplugged, card1.unplugged...
+    #[arg(long, value_name = "FOLDER")]
+    cables: Option<PathBuf>,
     /// Put this many more cards on the InfiniBand switch, which have no driver
     #[arg(long, value_name = "N", default_value_t = 0)]
     idle_cards: u8,
@@ -126,22 +130,16 @@ pub(crate) fn run(device: &DeviceName, arguments: &Arguments) -> Result<()> {
             .listen(path, card.clone())
             .with_context(|| format!("cannot make the socket {}", path.display()))?;
     }
-    let (mut switched, ethernet): (Vec<_>, Vec<_>) =
-        cards.iter().cloned().partition(|card| card.profile().is_infiniband());
-    let (pairs, unpaired) = ethernet.as_chunks();
-    pairs.iter().for_each(|[one, other]| one.connect(other));
     let idle =
         |_| Card::with_options(Profile::Cx4Infiniband, arguments.options().agent_answers_unaided(true));
-    switched.extend((0..arguments.idle_cards).map(idle));
-    let fabric = Fabric::new();
-    switched.iter().zip(fabric.add_switch(SWITCH_PORTS)).for_each(|(card, port)| fabric.attach(card, port));
-    if let Some((name, card)) = arguments.tap.as_ref().zip(unpaired.first()) {
+    let (mut cables, unpaired) = Cables::lay(&cards, (0..arguments.idle_cards).map(idle));
+    if let Some((name, card)) = arguments.tap.as_ref().zip(unpaired.as_ref()) {
         plug_tap(name, card)?;
     }
     let _peer = arguments
         .peer
         .as_ref()
-        .zip(unpaired.first())
+        .zip(unpaired.as_ref())
         .map(|(path, card)| Peer::plug(path, card))
         .transpose()?;
     if let Some(folder) = &arguments.log {
@@ -151,7 +149,13 @@ pub(crate) fn run(device: &DeviceName, arguments: &Arguments) -> Result<()> {
     writeln!(io::stdout(), "ready")?;
 
     let mut watches: Vec<_> = served.iter().map(Watch::new).collect();
-    let ended = serve(&mut server, &mut watches);
+    let ended = serve(&mut server, |is_report_due| {
+        arguments.cables.iter().for_each(|folder| cables.watch_traffic(folder));
+        if is_report_due {
+            watches.iter_mut().for_each(Watch::report);
+            arguments.cables.iter().for_each(|folder| cables.follow(folder));
+        }
+    });
     watches.iter_mut().for_each(Watch::report);
     if let Some(folder) = &arguments.log {
         for (name, card) in &served {
@@ -183,11 +187,12 @@ fn plug_tap(name: &str, card: &Card) -> Result<()> {
     Ok(())
 }
 
-fn serve(server: &mut Server, watches: &mut [Watch]) -> io::Result<()> {
+fn serve(server: &mut Server, mut look_around: impl FnMut(bool)) -> io::Result<()> {
     let mut reported = Instant::now();
     while !interrupt::requested() && server.serve(LONGEST_SLEEP)? {
-        if reported.elapsed() >= REPORT_INTERVAL {
-            watches.iter_mut().for_each(Watch::report);
+        let is_report_due = reported.elapsed() >= REPORT_INTERVAL;
+        look_around(is_report_due);
+        if is_report_due {
             reported = Instant::now();
         }
     }

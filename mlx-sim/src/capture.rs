@@ -45,6 +45,7 @@ fn endace_record(time: Duration, packet: &[u8]) -> Vec<u8> {
 
 impl Model {
     pub(crate) fn record(&mut self, frame: &[u8]) {
+        self.bytes_carried += frame.len() as u64;
         let Some(capture) = &mut self.capture else { return };
         let Ok(writer) = &mut capture.writer else { return };
         let data = if capture.infiniband { endace_record(self.now, frame) } else { frame.to_vec() };

@@ -350,6 +350,11 @@ impl Card {
             .act(|model| model.capture = Some(Capture::start(Box::new(out), model.profile.is_infiniband())));
     }
 
+    /// The bytes of every frame that a capture would have held. No reset clears the count.
+    pub fn bytes_carried(&self) -> u64 {
+        self.port().act(|model| model.bytes_carried)
+    }
+
     /// Ends the capture, and returns the first error in writing it.
     pub fn finish_capture(&self) -> io::Result<()> {
         self.port().act(|model| model.capture.take()).map_or(Ok(()), Capture::finish)

@@ -123,6 +123,8 @@ pub(crate) struct Model {
     pub(crate) held_frames: Vec<Vec<u8>>,
     pub(crate) delayed_frames: std::collections::VecDeque<Vec<u8>>,
     pub(crate) capture: Option<Capture>,
+    /// Of all that a capture would hold.
+    pub(crate) bytes_carried: u64,
     pub(crate) infiniband: Option<InfinibandPort>,
 
     pub(crate) now: Duration,
@@ -172,6 +174,7 @@ impl Model {
             held_frames: Vec::new(),
             delayed_frames: Default::default(),
             capture: None,
+            bytes_carried: 0,
             now: Duration::ZERO,
             reset_until: Duration::ZERO,
             registers_from: Duration::ZERO,

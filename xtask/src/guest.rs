@@ -114,6 +114,7 @@ pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
 
     let out = &folder.join("out");
     let mut model_options = arguments.model_options.clone();
+    model_options.extend(["--cables".into(), out.into()]);
     if arguments.out.is_some() {
         model_options.extend(["--log".into(), out.into()]);
     }
