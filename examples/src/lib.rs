@@ -1,4 +1,4 @@
-//! What the examples in `src/bin` share. Each runs on a model unless it is given a PCI address:
+//! What the examples in `src/bin` share. Each but `nfs-list` runs on a model unless it is given a PCI address:
 //!
 //! ```sh
 //! cargo run --release -p mlx-examples --bin pktgen -- --seconds 1

@@ -84,6 +84,12 @@ fn hello_greets_over_connections_and_datagrams() {
     }
 }
 
+#[test]
+fn datagrams_are_echoed() {
+    let (status, output) = run(env!("CARGO_BIN_EXE_datagrams"), &[]);
+    assert!(status == Some(0) && output.contains("answered a ping, and echoed 8 messages"), "{output}");
+}
+
 fn key_value_serves(clients: usize) {
     let (status, output) = run(env!("CARGO_BIN_EXE_key-value"), &["--clients", &clients.to_string()]);
     let verdict = format!("{clients} clients had 4 answers each, all verified, at 1% loss");

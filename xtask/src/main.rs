@@ -13,6 +13,7 @@ mod netns;
 mod order;
 mod paths;
 mod process;
+mod protocols;
 mod races;
 mod release;
 mod seeds;

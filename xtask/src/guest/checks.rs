@@ -186,7 +186,7 @@ fn profiles(context: &Context) -> &'static [&'static str] {
     if context.full { &ETHERNET_PROFILES } else { &ETHERNET_PROFILES[..1] }
 }
 
-fn run(context: &Context, script: &str, cards: &[&str], options: &[&str]) -> Result<()> {
+pub(crate) fn run(context: &Context, script: &str, cards: &[&str], options: &[&str]) -> Result<()> {
     let path = paths::root().join("xtask/guest").join(script);
     let mut words = vec!["guest", text(&path)?];
     words.extend(cards.iter().flat_map(|card| ["--card", card]).chain(options.iter().copied()));
@@ -197,6 +197,6 @@ fn run(context: &Context, script: &str, cards: &[&str], options: &[&str]) -> Res
     super::run(context.shell, &Arguments::try_parse_from(words)?).context(title)
 }
 
-fn text(path: &Path) -> Result<&str> {
+pub(crate) fn text(path: &Path) -> Result<&str> {
     path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))
 }
