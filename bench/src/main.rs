@@ -10,6 +10,7 @@ mod measure;
 mod responder;
 mod rules;
 mod server;
+mod storage;
 mod verbs;
 mod workload;
 
@@ -29,6 +30,11 @@ fn main() -> ExitCode {
         WORKLOADS.iter().for_each(|workload| println!("{}", workload.name));
         verbs::WORKLOADS.iter().for_each(|workload| println!("{}", workload.name));
         server::WORKLOADS.iter().for_each(|(name, _)| println!("{name}"));
+        storage::WORKLOADS.iter().for_each(|(name, _)| println!("{name}"));
+        return ExitCode::SUCCESS;
+    }
+    if let Some((_, new)) = storage::WORKLOADS.iter().find(|(name, _)| arguments == [*name]) {
+        println!("{:.2}", new().run());
         return ExitCode::SUCCESS;
     }
     if arguments == ["ledger"] || arguments == ["connections"] {

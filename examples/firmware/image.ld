@@ -24,7 +24,7 @@ SECTIONS {
 
     .stack (NOLOAD) : ALIGN(16) {
         stack_bottom = .;
-        . += 128K;
+        . += stack_bytes;
         stack_top = .;
     }
 

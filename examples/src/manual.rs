@@ -20,6 +20,8 @@ mod model {}
 mod port {}
 #[doc = include_str!("../../docs/porting.md")]
 mod porting {}
+#[doc = include_str!("../../docs/protocols.md")]
+mod protocols {}
 #[doc = include_str!("../../docs/rdma.md")]
 mod rdma {}
 #[doc = include_str!("../../docs/receiving.md")]

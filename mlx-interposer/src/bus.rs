@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use mlx_core::hal::{DeviceAddress, DmaMemory};
@@ -22,6 +22,7 @@ pub struct Bus {
     doorbells: Arc<[AtomicU64; DOORBELL_WORDS]>,
     /// It changes whenever memory is freed, and no two buses ever have the same.
     epoch: Arc<AtomicU64>,
+    is_gate_open: Arc<AtomicBool>,
 }
 
 fn new_epoch() -> u64 {
@@ -66,7 +67,22 @@ impl Bus {
     pub(crate) fn new() -> Self {
         // SAFETY: zero is a valid atomic.
         let doorbells = unsafe { Arc::new_zeroed().assume_init() };
-        Self { state: Arc::default(), doorbells, epoch: Arc::new(new_epoch().into()) }
+        Self {
+            state: Arc::default(),
+            doorbells,
+            epoch: Arc::new(new_epoch().into()),
+            is_gate_open: Arc::new(true.into()),
+        }
+    }
+
+    /// From now on the doorbells of a [gated](crate::Interposer::gated) interposer land in plain memory too.
+    pub fn close_gate(&self) {
+        self.is_gate_open.store(false, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_gate_open(&self) -> bool {
+        self.is_gate_open.load(Ordering::Relaxed)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

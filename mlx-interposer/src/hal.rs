@@ -14,7 +14,10 @@ use mlx_sim::{Card, SimHal};
 use crate::{Bus, Exchange};
 
 /// Wraps the model's HAL. Its barriers and its doorbell store are those of `mlx_hal_linux::Vfio`.
-pub struct Interposer {
+///
+/// With `GATED`, 64-bit doorbells reach the model until [`Bus::close_gate`], so that it can make connections first.
+/// Each then costs a load and a branch more.
+pub struct Interposer<const GATED: bool = false> {
     inner: SimHal,
     bus: Bus,
     commands: Mutex<Commands>,
@@ -30,7 +33,20 @@ impl Interposer {
     /// Stands before a card that finishes its work at once and has coherent packet memory, as it does by
     /// default. `rewrite` may change each reply.
     pub fn new(card: &Card, rewrite: impl FnMut(&mut Exchange) + Send + 'static) -> (Self, Bus) {
-        let (bus, commands) = (Bus::new(), Commands { queue: 0, rewrite: Box::new(rewrite) });
+        Self::before(card, Box::new(rewrite))
+    }
+}
+
+impl Interposer<true> {
+    /// The same with an open gate, and replies as they are.
+    pub fn gated(card: &Card) -> (Self, Bus) {
+        Self::before(card, Box::new(|_| {}))
+    }
+}
+
+impl<const GATED: bool> Interposer<GATED> {
+    fn before(card: &Card, rewrite: Box<dyn FnMut(&mut Exchange) + Send>) -> (Self, Bus) {
+        let (bus, commands) = (Bus::new(), Commands { queue: 0, rewrite });
         (Self { inner: card.hal(), bus: bus.clone(), commands: Mutex::new(commands) }, bus)
     }
 }
@@ -56,7 +72,7 @@ impl Commands {
 
 // SAFETY: memory, bus mastering and reset are the inner HAL's. So are the duties of each unsafe method,
 // which every `unsafe` block below passes on unchanged.
-unsafe impl Hal for Interposer {
+unsafe impl<const GATED: bool> Hal for Interposer<GATED> {
     fn properties(&self) -> Properties {
         self.inner.properties()
     }
@@ -81,6 +97,11 @@ unsafe impl Hal for Interposer {
 
     #[inline(always)]
     unsafe fn write64(&self, offset: usize, value: u64) {
+        if GATED && self.bus.is_gate_open() {
+            std::hint::cold_path();
+            // SAFETY: passed on.
+            return unsafe { self.inner.write64(offset, value) };
+        }
         // SAFETY: the word is ours, and only this thread uses its page.
         unsafe { self.bus.doorbell(offset).as_ptr().write_volatile(value.to_be()) }
     }

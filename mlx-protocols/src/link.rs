@@ -76,7 +76,7 @@ impl<H: Hal> Link<H> {
         self.close(node, drop).await;
         let deadline = node.now().saturating_add(CONNECT_PATIENCE);
         let mut route = node.find_route(remote, deadline).await?;
-        let idle = idle_pair(node, config).await?;
+        let mut idle = idle_pair(node, config).await?;
         route.mtu = route.mtu.min(idle.endpoint().mtu);
         let mut connection = node.ask(&idle, (remote, &route), data)?;
         loop {
@@ -87,11 +87,14 @@ impl<H: Hal> Link<H> {
                     route.mtu /= 2;
                     connection = node.ask(&idle, (remote, &route), data)?;
                 }
-                // An earlier run had a QP of this number. The peer now ends that connection, and soon forgets it.
+                // The peer still knows an earlier QP of this number. Without room for another, it has to forget.
                 Progress::Rejected(RejectReason::STALE_CONN) if node.now() + STALE_PAUSE < deadline => {
                     let resume = node.now() + STALE_PAUSE;
                     while node.now() < resume {
                         node.pause().await?;
+                    }
+                    if let Ok(other) = idle_pair(node, config).await {
+                        idle = other;
                     }
                     connection = node.ask(&idle, (remote, &route), data)?;
                 }

@@ -89,6 +89,8 @@ withstands() {
     same read-only received
 }
 
+is_hanging() { grep -q '[1-9]$' "/sys/block/${slow#/dev/}/inflight"; }
+
 # has_logged COUNT PATTERN
 has_logged() { (($(dmesg | grep -c "$2") >= $1)); }
 
@@ -97,7 +99,7 @@ waits_for_old_writes() {
     local logins early
     fsfreeze --freeze frozen
     start_ours copy sent "$1/3" "${@:2}"
-    await grep -q '[1-9]$' "/sys/block/${slow#/dev/}/inflight"
+    await is_hanging
     kill -TERM "$started"
     wait "$started" || true
     logins=$(dmesg | grep -c 'Received SRP_LOGIN_REQ')
@@ -149,9 +151,9 @@ over_iser() {
     echo 1 >"$group/np/$THEIRS:3260/iser"
     echo 0 >"$group/attrib/authentication"
     offer "$group" "$name"
-    # A window of 4 commands is smaller than our depth, and the target pings every 3 s.
+    # A window of 4 commands is smaller than our depth.
     echo 4 >"$group/acls/$name/cmdsn_depth"
-    echo 3 >"$group/acls/$name/attrib/nopin_timeout"
+    echo 0 >"$group/acls/$name/attrib/nopin_timeout"
     echo 'format "Got NOPOUT Ping" +p' >/proc/dynamic_debug/control
 
     # ib_isert disconnects at once after a refusal, which Soft-RoCE may not have sent by then.
@@ -178,11 +180,12 @@ over_iser() {
     ours copy "$url/2" received --chap one-way
     withstands "iSER with mutual CHAP" "$url" --chap mutual
 
-    local pings
-    pings=$(dmesg | grep -c 'Got NOPOUT Ping Response' || true)
+    # Over iSER, Linux pings only if that is turned on during the session.
     fsfreeze --freeze frozen
     start_ours copy sent "$url/3" --chap mutual
-    await has_logged $((pings + 2)) 'Got NOPOUT Ping Response'
+    await is_hanging
+    echo 3 >"$group/acls/$name/attrib/nopin_timeout"
+    await has_logged 2 'Got NOPOUT Ping Response'
     fsfreeze --unfreeze frozen
     finish
     same sent frozen/disk --bytes=4096
@@ -194,6 +197,6 @@ make_stores
 over_srp
 over_iser
 refusals='NON_EXISTENT_LUN|invalid target port identifier|not authorized|Unable to locate Target IQN|negotiation failed'
-outage='transport retry counter exceeded|non-flush error status|Did not receive response to NOPIN'
+outage='transport retry counter exceeded|non-flush error status'
 check_log "db_root: cannot open|$refusals|DataOut timeout|$outage"
 rm sent received expected

@@ -5,6 +5,8 @@ mod cross;
 mod footprint;
 mod machine;
 mod peer;
+mod remote_disk;
+mod sizes;
 
 use std::path::{Path, PathBuf};
 
@@ -78,11 +80,24 @@ pub(crate) struct Arguments {
     /// Runs the virtual switch, and nothing else.
     #[arg(long, conflicts_with = "cost")]
     switch: bool,
+    /// Loads a boot image from a remote disk, and runs nothing else.
+    #[arg(long, conflicts_with_all = ["cost", "switch"])]
+    boot: bool,
+    /// Measures the code that each feature of mlx-protocols adds on aarch64, and runs nothing.
+    #[arg(long, exclusive = true)]
+    sizes: bool,
 }
 
 pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     if arguments.cost {
         return cost::check(shell);
+    }
+    if arguments.sizes {
+        return sizes::check(shell);
+    }
+    if arguments.boot {
+        let architecture = arguments.architecture.unwrap_or(Architecture::Aarch64);
+        return remote_disk::check(shell, &Rig::new(shell)?, architecture);
     }
     if arguments.switch {
         return run_switch(shell, &Rig::new(shell)?, arguments.architecture.unwrap_or(Architecture::Aarch64));
@@ -137,6 +152,7 @@ fn run_images(shell: &Shell, architectures: &[Architecture]) -> Result<()> {
         run_switch(shell, &rig, architecture)?;
         run("rdma", Some(RECORDED), peer::silent, RDMA_LOG)?;
         run("manager", Some(INFINIBAND), peer::silent, MANAGER_LOG)?;
+        remote_disk::check(shell, &rig, architecture)?;
     }
 
     // The recorded card asks for a real number of pages, and the driver's books grow with that.
@@ -156,6 +172,7 @@ fn run_images(shell: &Shell, architectures: &[Architecture]) -> Result<()> {
 pub(crate) fn step(context: &Context) -> Result<Outcome> {
     if context.full {
         cost::check(context.shell)?;
+        sizes::check(context.shell)?;
     }
     run_images(context.shell, if context.full { &Architecture::ALL } else { &[] })?;
     Ok(Outcome::Passed)
@@ -179,7 +196,11 @@ pub(crate) fn cross(context: &Context) -> Result<Outcome> {
             )?;
         } else {
             let _entered = shell.push_dir(CRATE);
-            let features = if triple.starts_with("aarch64") { "infiniband,cost" } else { "infiniband" };
+            let features = if triple.starts_with("aarch64") {
+                "infiniband,storage,cost,sizes"
+            } else {
+                "infiniband,storage"
+            };
             lint(target.cargo(shell, "clippy").args(["--features", features]))?;
         }
     }

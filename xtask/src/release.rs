@@ -7,8 +7,16 @@ use crate::ci::{Context, Outcome};
 use crate::paths;
 use crate::process::{minutes, run_within};
 
-const CRATES: [&str; 7] =
-    ["mlx-regs", "mlx-fabric", "mlx-core", "mlx-hal-linux", "mlx-hal-baremetal", "mlx-sim", "mlx-cli"];
+const CRATES: [&str; 8] = [
+    "mlx-regs",
+    "mlx-fabric",
+    "mlx-core",
+    "mlx-protocols",
+    "mlx-hal-linux",
+    "mlx-hal-baremetal",
+    "mlx-sim",
+    "mlx-cli",
+];
 
 /// The step of `cargo xtask ci`. Installing and depending go by git, and so see only what is committed.
 pub(crate) fn check(context: &Context) -> Result<Outcome> {

@@ -4,6 +4,8 @@
 
 #![no_std]
 
+#[cfg(feature = "storage")]
+pub mod boot_image;
 #[cfg(feature = "log")]
 mod log;
 pub mod machine;

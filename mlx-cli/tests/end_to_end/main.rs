@@ -11,6 +11,7 @@ mod replay;
 mod replay_receiving;
 mod replay_sending;
 mod seeds;
+mod storage;
 mod subnet;
 mod subnet_site;
 mod support;

@@ -199,3 +199,31 @@ fn a_forgotten_registration_leaves_no_fence_within_a_later_request() {
         assert_eq!(*rig.next(&mut b).buffer.unwrap(), [0; 900]);
     });
 }
+
+#[test]
+fn lending_with_a_send_opens_buffers_that_straddle_their_pages() {
+    on_each_link(|rig| {
+        let ((mut a, mut b), mut key) = (rig.reliable(), rig.a.loan_key());
+        let buffers: Vec<_> = rig.a.device.create_buffers(40, 3000).unwrap().collect();
+        for (round, buffer) in (0..).zip(buffers) {
+            b.receive(0, rig.b.room(RemoteRegion::BYTES)).unwrap();
+            let name = &mut [0; RemoteRegion::BYTES];
+            let tell = move |remote: RemoteRegion| {
+                let name = name;
+                *name = remote.to_bytes();
+                &name[..]
+            };
+            a.lend_and_send(1, &mut key, (buffer, Access::REMOTE_WRITE), tell).unwrap();
+            let refused =
+                a.lend_and_send(1, &mut key, (rig.a.room(1), Access::REMOTE_WRITE), |_| b"").unwrap_err();
+            assert!(refused.error == RdmaError::StillLent && refused.returned.is_some());
+
+            let told = RemoteRegion::from_bytes(rig.next(&mut b).buffer.unwrap()[..].try_into().unwrap());
+            rig.done(&mut b, Request::write(rig.b.buffer(&pattern(3000, round)), told));
+            a.recall(2, &mut key).unwrap();
+            assert!(key.take().is_none());
+            assert_eq!(rig.next(&mut a).id, 2);
+            assert_eq!(*key.take().unwrap(), pattern(3000, round));
+        }
+    });
+}

@@ -129,11 +129,7 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
     #[inline(always)]
     fn enqueue(&mut self, io: Io) -> Result<u8, Refused<Io, Error>> {
         match self.queue.check(&io) {
-            Ok(blocks) => {
-                let slot = self.queue.add(io, blocks);
-                self.queue.send(&mut self.link, &mut self.protocol);
-                Ok(slot)
-            }
+            Ok(blocks) => Ok(self.queue.add(io, blocks, &mut self.link, &mut self.protocol)),
             Err(error) => Err(Refused { error, returned: io }),
         }
     }

@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use heapless::{Deque, Vec};
 use mlx_core::hal::Hal;
-use mlx_core::rdma::{Access, Buffer, Completion, Outcome, RdmaError, RemoteRegion, Request};
+use mlx_core::rdma::{Access, Buffer, Completion, Outcome, RdmaError, Refused, RemoteRegion};
 
 use super::{Action, Answer, Command, DiskConfig, Done, Geometry, Io, Protocol};
 use crate::link::OWN_ID;
@@ -12,6 +12,7 @@ use crate::{Error, Link, Loan, Node};
 
 /// Before a command that the target has put off is sent again.
 const REST: Duration = Duration::from_millis(100);
+const WRONG_KEY: Error = Error::Protocol("it invalidated the key of another command");
 const NO_DATA: RemoteRegion = RemoteRegion { address: 0, length: 0, key: 0 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -168,15 +169,26 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         }
     }
 
-    /// Queues an I/O that has passed the [`check`](Self::check), and returns its slot.
+    /// Sends or queues an I/O that has passed the [`check`](Self::check), and returns its slot.
     #[inline(always)]
-    pub(super) fn add(&mut self, io: Io, blocks: u32) -> u8 {
+    pub(super) fn add<H: Hal>(
+        &mut self,
+        io: Io,
+        blocks: u32,
+        link: &mut Link<H>,
+        protocol: &mut impl Protocol<H>,
+    ) -> u8 {
         let index = self.free.pop().unwrap_or(u8::MAX);
+        let is_next = self.waiting.is_empty() && self.may_send(link, protocol);
         if let Some(slot) = self.slots.get_mut(usize::from(index)) {
             (slot.action, slot.block, slot.blocks, slot.id) = (io.action, io.block, blocks, io.id);
             slot.buffer = io.buffer;
             (slot.step, slot.submitted, slot.phase) = (Step::Main, None, Phase::Waiting);
-            let _ = self.waiting.push_back(index);
+            if is_next {
+                self.send_one(index, link, protocol);
+            } else {
+                let _ = self.waiting.push_back(index);
+            }
         }
         index
     }
@@ -202,54 +214,56 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         Some(Done { id: slot.id, result: slot.error.take().map_or(Ok(()), Err), buffer: slot.buffer.take() })
     }
 
+    #[inline(always)]
+    fn may_send<H: Hal>(&self, link: &Link<H>, protocol: &impl Protocol<H>) -> bool {
+        self.room != 0 && !link.has_failed() && protocol.may_send()
+    }
+
     /// Sends what waits, as far as the target has room.
     #[inline(always)]
     pub(super) fn send<H: Hal>(&mut self, link: &mut Link<H>, protocol: &mut impl Protocol<H>) {
-        while !self.waiting.is_empty() && self.room != 0 && !link.has_failed() && protocol.may_send() {
-            if let Err(error) = self.send_first(link, protocol) {
-                link.fail(error);
-            }
+        while !self.waiting.is_empty()
+            && self.may_send(link, protocol)
+            && let Some(index) = self.waiting.pop_front()
+        {
+            self.send_one(index, link, protocol);
         }
     }
 
+    /// A failure leaves it as if it had been sent, to be sent again with the others.
     #[inline(never)]
-    fn send_first<H: Hal>(
-        &mut self,
-        link: &mut Link<H>,
-        protocol: &mut impl Protocol<H>,
-    ) -> Result<(), Error> {
-        let mut batch = link.pair()?.batch()?;
-        let Some(index) = self.waiting.pop_front() else { return Ok(()) };
-        let Some(slot) = self.slots.get_mut(usize::from(index)) else { return Ok(()) };
-        // From here on a failure leaves it to be sent again with the others.
+    fn send_one<H: Hal>(&mut self, index: u8, link: &mut Link<H>, protocol: &mut impl Protocol<H>) {
+        let Some(slot) = self.slots.get_mut(usize::from(index)) else { return };
         slot.enter(Phase::Sent);
         (slot.tag, slot.covers) = (slot.tag.wrapping_add(0x100), self.cache.written);
         self.room -= 1;
-        let mut command =
-            Command { tag: slot.tag, action: Action::Flush, block: 0, blocks: 0, data: NO_DATA };
-        if slot.action != Action::Flush && slot.step != Step::Flush {
-            let (key, action) = (slot.loan.key()?, slot.action);
-            let buffer = slot.buffer.take().ok_or(Error::Restarted)?;
-            let access = if action == Action::Read { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
-            if let Err(refused) = batch.change_key(key.lend(buffer, access).id(OWN_ID).signalled(false)) {
-                slot.buffer = refused.returned;
-                if refused.error != RdmaError::WrongDomain {
-                    return Err(refused.error.into());
-                }
-                self.room += 1;
-                self.fail(index, refused.error.into());
-                return Ok(());
-            }
-            (slot.is_lent, slot.step) = (true, Step::Main);
-            let action =
-                if action == Action::DurableWrite && !self.geometry.fua { Action::Write } else { action };
-            command =
-                Command { action, block: slot.block, blocks: slot.blocks, data: key.remote(), ..command };
+        if slot.action == Action::Flush || slot.step == Step::Flush {
+            return send_flush(slot.tag, link, protocol);
         }
-        let mut message = [0; 128];
-        let length = protocol.encode(&command, &mut message);
-        let message = message.get(..length).unwrap_or_default();
-        Ok(batch.post(Request::send(message).id(OWN_ID).signalled(false))?)
+        let (tag, block, blocks) = (slot.tag, slot.block, slot.blocks);
+        let (action, access) = match slot.action {
+            Action::Read => (Action::Read, Access::REMOTE_WRITE),
+            Action::DurableWrite if self.geometry.fua => (Action::DurableWrite, Access::REMOTE_READ),
+            _ => (Action::Write, Access::REMOTE_READ),
+        };
+        let (Ok(pair), Ok(key)) = (link.pair(), slot.loan.key()) else { return link.fail(Error::Restarted) };
+        let Some(buffer) = slot.buffer.take() else { return link.fail(Error::Restarted) };
+        (slot.is_lent, slot.step) = (true, Step::Main);
+        let message = &mut [0; 128];
+        let encode = |data| {
+            // The closure gives its borrow away.
+            let message = message;
+            let length = protocol.encode(&Command { tag, action, block, blocks, data }, message);
+            message.get(..length).unwrap_or_default()
+        };
+        if let Err(Refused { error, returned }) = pair.lend_and_send(OWN_ID, key, (buffer, access), encode) {
+            (slot.is_lent, slot.buffer) = (returned.is_none(), returned);
+            if error != RdmaError::WrongDomain {
+                return link.fail(error);
+            }
+            self.room += 1;
+            self.fail(index, error.into());
+        }
     }
 
     /// Deals with one completion of the link.
@@ -287,16 +301,40 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         closed: Option<u32>,
         link: &mut Link<H>,
     ) -> Result<(), Error> {
-        const WRONG_KEY: Error = Error::Protocol("it invalidated the key of another command");
-        let (tag, error, next) = match answer {
-            Answer::Done { tag, result } => (tag, result.err(), Next::Finish),
-            Answer::Again { tag, error } => (tag, Some(error), Next::Rest),
+        match answer {
+            Answer::Done { tag, result: Ok(()) } => self.settle(tag, closed, None, link),
+            other => self.answer_otherwise(other, closed, link),
+        }
+    }
+
+    #[cold]
+    fn answer_otherwise<H: Hal>(
+        &mut self,
+        answer: Answer,
+        closed: Option<u32>,
+        link: &mut Link<H>,
+    ) -> Result<(), Error> {
+        let (tag, failure) = match answer {
+            Answer::Done { tag, result } => (tag, result.err().map(|error| (error, Next::Finish))),
+            Answer::Again { tag, error } => (tag, Some((error, Next::Rest))),
             Answer::Reset { tag, error } => {
                 self.doubt_cache();
-                (tag, Some(error), Next::Rest)
+                (tag, Some((error, Next::Rest)))
             }
             Answer::Nothing => return closed.map_or(Ok(()), |_| Err(WRONG_KEY)),
         };
+        self.settle(tag, closed, failure, link)
+    }
+
+    /// The command with that tag is over, by a message that has `closed` a key.
+    #[inline(always)]
+    fn settle<H: Hal>(
+        &mut self,
+        tag: u64,
+        closed: Option<u32>,
+        failure: Option<(Error, Next)>,
+        link: &mut Link<H>,
+    ) -> Result<(), Error> {
         let index = tag as u8;
         let slot = self.slots.get_mut(usize::from(index));
         let slot = slot.filter(|slot| slot.phase == Phase::Sent && u64::from(slot.tag) == tag);
@@ -304,16 +342,18 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         if closed.is_some() && !(slot.is_lent && closed == Some(slot.loan.key()?.remote().key)) {
             return Err(WRONG_KEY);
         }
-        let is_plain = slot.action == Action::Read || error.is_some();
-        (slot.next, slot.error, slot.phase) = (next, error, Phase::Closing);
+        slot.phase = Phase::Closing;
         self.room += 1;
-        if !is_plain {
-            self.note_stored(index);
+        if let Some((error, next)) = failure {
+            (slot.error, slot.next) = (Some(error), next);
+        } else {
+            (slot.error, slot.next) = (None, Next::Finish);
+            if slot.action != Action::Read {
+                self.note_stored(index);
+            }
         }
         match self.slots.get_mut(usize::from(index)) {
-            Some(slot) if slot.is_lent => {
-                link.pair()?.change_key(slot.loan.key()?.recall().id(index.into()))?
-            }
+            Some(slot) if slot.is_lent => link.pair()?.recall(index.into(), slot.loan.key()?)?,
             _ => self.proceed(index),
         }
         Ok(())
@@ -489,5 +529,15 @@ impl<const DEPTH: usize> Queue<DEPTH> {
             }
         }
         outcome
+    }
+}
+
+#[inline(never)]
+fn send_flush<H: Hal>(tag: u16, link: &mut Link<H>, protocol: &mut impl Protocol<H>) {
+    let (command, mut message) =
+        (Command { tag, action: Action::Flush, block: 0, blocks: 0, data: NO_DATA }, [0; 128]);
+    let length = protocol.encode(&command, &mut message);
+    if let Err(error) = link.send(message.get(..length).unwrap_or_default()) {
+        link.fail(error);
     }
 }

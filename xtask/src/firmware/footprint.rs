@@ -19,11 +19,7 @@ pub(super) struct Footprint {
 impl Footprint {
     /// `report` is what the image printed: `stack=N private=N`.
     pub(super) fn measure(image: &[u8], report: &str) -> Result<Self> {
-        let image = object::File::parse(image)?;
-        let loaded = image.sections().filter(|section| {
-            matches!(section.flags(), SectionFlags::Elf { sh_flags } if sh_flags & u64::from(SHF_ALLOC) != 0)
-        });
-        let code = loaded.filter_map(|section| section.file_range()).map(|(_, bytes)| bytes).sum();
+        let code = loaded_bytes(image)?;
         Ok(Self { code, stack: figure(report, "stack=")?, private: figure(report, "private=")? })
     }
 
@@ -40,6 +36,15 @@ impl Footprint {
         }
         Ok(())
     }
+}
+
+/// The code, constants and initial data of an image.
+pub(super) fn loaded_bytes(image: &[u8]) -> Result<u64> {
+    let image = object::File::parse(image)?;
+    let loaded = image.sections().filter(|section| {
+        matches!(section.flags(), SectionFlags::Elf { sh_flags } if sh_flags & u64::from(SHF_ALLOC) != 0)
+    });
+    Ok(loaded.filter_map(|section| section.file_range()).map(|(_, bytes)| bytes).sum())
 }
 
 /// The number that follows `label` in what an image printed.

@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, fs, thread};
 
@@ -116,6 +117,37 @@ impl<'a> Rig<'a> {
         Self { counts_instructions: true, ..self }
     }
 
+    /// Two cards with RoCE, cabled together, for a machine each.
+    pub(super) fn cabled_pair(&self, folder: &Path) -> Result<Cards> {
+        Cards::start(&self.programs, &["cx4lx".into(), "cx4lx".into()], folder, &["--roce".into()])
+    }
+
+    /// A machine that starts `image`, and writes its serial port to `serial` in `folder`.
+    pub(super) fn qemu(
+        &self,
+        architecture: Architecture,
+        image: &Path,
+        folder: &Path,
+        card: Option<serde_json::Value>,
+    ) -> Result<Command> {
+        let serial = folder.join("serial");
+        self.shell.write_file(&serial, "")?;
+        let mut qemu = self.tree.qemu(&architecture.to_string());
+        qemu.args(architecture.machine(image, folder)?)
+            .args(["-m", "256M", "-object", "memory-backend-memfd,id=ram,size=256M,share=on"])
+            .args(["-device", "pcie-root-port,id=root,chassis=1"])
+            .args(["-serial", &format!("file:{}", serial.display())]);
+        if self.counts_instructions {
+            qemu.args(["-icount", "shift=0"]);
+        }
+        if let Some(mut card) = card {
+            // A real card is behind a root port, which the firmware must open.
+            card["bus"] = "root".into();
+            qemu.args(["-device", &card.to_string()]);
+        }
+        Ok(qemu)
+    }
+
     pub(super) fn run(
         &self,
         architecture: Architecture,
@@ -125,7 +157,6 @@ impl<'a> Rig<'a> {
     ) -> Result<Run> {
         let folder = self.shell.create_temp_dir()?;
         let (serial, socket) = (folder.path().join("serial"), folder.path().join("cable"));
-        self.shell.write_file(&serial, "")?;
         let powered_off = AtomicBool::new(false);
         let cable = Cable::bind(&socket, &powered_off)?;
         let mut options = match profile {
@@ -138,20 +169,8 @@ impl<'a> Rig<'a> {
         let start = |profile: &str| Cards::start(&self.programs, &[profile.into()], folder.path(), &options);
         let cards = profile.map(start).transpose()?;
 
-        let mut qemu = self.tree.qemu(&architecture.to_string());
-        qemu.args(architecture.machine(image, folder.path())?)
-            .args(["-m", "256M", "-object", "memory-backend-memfd,id=ram,size=256M,share=on"])
-            .args(["-device", "pcie-root-port,id=root,chassis=1"])
-            .args(["-serial", &format!("file:{}", serial.display())]);
-        if self.counts_instructions {
-            qemu.args(["-icount", "shift=0"]);
-        }
-        if let Some(cards) = &cards {
-            // A real card is behind a root port, which the firmware must open.
-            let mut card = cards.qemu_device(0);
-            card["bus"] = "root".into();
-            qemu.args(["-device", &card.to_string()]);
-        }
+        let qemu =
+            self.qemu(architecture, image, folder.path(), cards.as_ref().map(|it| it.qemu_device(0)))?;
 
         let (ended, seen) = thread::scope(|scope| {
             let peer = scope.spawn(|| peer(cable));

@@ -14,7 +14,7 @@ use super::translation::Translation;
 use crate::device::{ANY_QUEUE, Id, MEMORY_KEY};
 use crate::dma::{Lease, PAGE};
 use crate::hal::Hal;
-use crate::rdma::queue_pair::send::{RawRequest, both_fences};
+use crate::rdma::queue_pair::send::{Kept, KeyParts, KeyRequest, both_fences};
 use crate::rdma::queue_pair::untyped::UntypedBatch;
 use crate::rdma::{Access, Domain, Extent, KeyChange, MemoryRegion, RdmaError, RemoteRegion, Span};
 use crate::{Device, Error, MemoryNeeds};
@@ -142,25 +142,58 @@ impl<H: Hal> Device<H> {
     }
 }
 
+#[inline(always)]
+fn page_entry(page: u64) -> u64 {
+    const READ_AND_WRITE: u64 = 0b11;
+    (page | READ_AND_WRITE).to_be()
+}
+
 impl FastRegion {
     /// The key must keep the memory of `extents`.
     pub(super) fn post_open<H: Hal>(
         &mut self,
         batch: &mut UntypedBatch<'_, H>,
-        request: RawRequest,
+        request: KeyRequest,
         extents: &[Extent<'_>],
         access: Access,
     ) -> Result<(), RdmaError> {
-        const READ_AND_WRITE: u64 = 0b11;
-        let mut translation = Translation::of(extents)?;
+        let translation = Translation::of(extents)?;
         RdmaError::check_count("pages in a fast region", translation.page_count(), self.most_pages as u64)?;
         let listed = (translation.page_count() as usize).next_multiple_of(PAGES_IN_BLOCK);
         let mut pages = [0u64; MOST_PAGES];
-        pages
-            .iter_mut()
-            .zip(translation.pages())
-            .for_each(|(entry, page)| *entry = (page | READ_AND_WRITE).to_be());
+        pages.iter_mut().zip(translation.pages()).for_each(|(entry, page)| *entry = page_entry(page));
+        let (pages, kept) = (pages.get(..listed).unwrap_or_default(), self.key.another_use());
+        self.post_pages(batch, request, (translation, pages), access, || (Some(kept), None, false))
+    }
 
+    /// The same for one buffer, whose pages are so large that it lies in two. `keep` must keep the key.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn post_buffer<H: Hal>(
+        &mut self,
+        batch: &mut UntypedBatch<'_, H>,
+        request: KeyRequest,
+        extent: Extent<'_>,
+        access: Access,
+        keep: impl FnOnce() -> Kept,
+    ) -> Result<(), RdmaError> {
+        let translation = Translation::of(core::slice::from_ref(&extent))?;
+        let size = 1 << translation.page_shift;
+        let first = extent.address & !(size - 1);
+        let second = if translation.page_count() == 2 { page_entry(first + size) } else { 0 };
+        let pages: [u64; PAGES_IN_BLOCK] = [page_entry(first), second, 0, 0, 0, 0, 0, 0];
+        self.post_pages(batch, request, (translation, &pages), access, keep)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn post_pages<H: Hal>(
+        &mut self,
+        batch: &mut UntypedBatch<'_, H>,
+        request: KeyRequest,
+        (mut translation, pages): (Translation<'_>, &[u64]),
+        access: Access,
+        keep: impl FnOnce() -> Kept,
+    ) -> Result<(), RdmaError> {
+        let listed = pages.len();
         let mut fields = KeyFields::LENGTH | KeyFields::PAGE_SIZE | KeyFields::START_ADDRESS | KeyFields::KEY;
         fields = fields | KeyFields::LOCAL_READ | KeyFields::LOCAL_WRITE | KeyFields::REMOTE_READ;
         fields = fields | KeyFields::REMOTE_WRITE | KeyFields::REMOTE_INVALIDATE | KeyFields::SMALL_FENCE;
@@ -173,16 +206,15 @@ impl FastRegion {
         let mut change = RegistrationSegment::ZERO;
         change.set_inline(true).set_check_not_free(true).set_xlt_octowords(listed as u16 / 2);
         change.set_mkey_mask(fields | KeyFields::FREE);
-        let turn = (self.turn + 1) % VARIANTS;
+        let turn = if self.turn + 1 == VARIANTS { 0 } else { self.turn + 1 };
         let variant = self.variants.get(turn).copied().unwrap_or(self.key.variant);
         translation.base = self.key.keyring.note_use(variant);
         let mut context = translation.context(access, variant);
         context.set_umr_en(true).set_en_rinval(true).set_translations_octword_size(listed as u32 / 2);
 
         let key = self.name.key & !0xff | u32::from(variant);
-        let pages = pages.get(..listed).unwrap_or_default().as_bytes();
-        let request = RawRequest { fence: both_fences(request.fence, self.fence), ..request };
-        self.post(batch, request, key, &[change.as_bytes(), context.as_bytes(), pages])?;
+        let request = KeyRequest { fence: both_fences(request.fence, self.fence), ..request };
+        self.post(batch, request, (key, &change, &context, pages.as_bytes().as_chunks().0), keep)?;
         self.name = RemoteRegion { address: translation.address(), length: translation.length, key };
         (self.turn, self.key.variant) = (turn, variant);
         Ok(())
@@ -191,24 +223,35 @@ impl FastRegion {
     pub(super) fn post_close<H: Hal>(
         &self,
         batch: &mut UntypedBatch<'_, H>,
-        request: RawRequest,
+        request: KeyRequest,
+    ) -> Result<(), RdmaError> {
+        self.post_free(batch, request, || (Some(self.key.another_use()), None, false))
+    }
+
+    /// The same, where `keep` keeps the key.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn post_free<H: Hal>(
+        &self,
+        batch: &mut UntypedBatch<'_, H>,
+        request: KeyRequest,
+        keep: impl FnOnce() -> Kept,
     ) -> Result<(), RdmaError> {
         let (mut change, mut context) = (RegistrationSegment::ZERO, MemoryKeyContext::ZERO);
         change.set_inline(true).set_mkey_mask(KeyFields::FREE);
-        self.post(batch, request, self.name.key, &[change.as_bytes(), context.set_free(true).as_bytes()])
+        self.post(batch, request, (self.name.key, &change, context.set_free(true), &[]), keep)
     }
 
-    /// The key is `key` afterwards.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn post<H: Hal>(
         &self,
         batch: &mut UntypedBatch<'_, H>,
-        request: RawRequest,
-        key: u32,
-        parts: &[&[u8]],
+        request: KeyRequest,
+        parts: KeyParts<'_>,
+        keep: impl FnOnce() -> Kept,
     ) -> Result<(), RdmaError> {
         if self.is_revoked || !batch.pair.domain.is(&self.key.domain) {
             return Err(RdmaError::WrongDomain);
         }
-        batch.post_raw(RawRequest { immediate: key, keeps: Some(self.key.another_use()), ..request }, parts)
+        batch.post_key(request, parts, keep)
     }
 }

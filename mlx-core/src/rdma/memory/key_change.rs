@@ -1,14 +1,13 @@
 //! Requests that open and close keys, between a queue pair's others.
 
 use mlx_regs::transport::Fence;
-use mlx_regs::work_request::SendOpcode;
 
 use crate::hal::Hal;
-use crate::rdma::queue_pair::send::RawRequest;
+use crate::rdma::queue_pair::send::KeyRequest;
 use crate::rdma::queue_pair::untyped::UntypedBatch;
 use crate::rdma::{
     Access, Batch, Buffer, Extent, FastRegion, LoanKey, MemoryWindow, QueuePair, RdmaError, Ready, Refused,
-    Reliable, Span,
+    Reliable, RemoteRegion, Request, Span,
 };
 
 #[derive(Debug)]
@@ -62,8 +61,7 @@ impl<'a> KeyChange<'a> {
     fn post<H: Hal>(self, batch: &mut UntypedBatch<'_, H>) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
         let Self { change, id, signalled, fenced } = self;
         let fence = if fenced { Fence::READS } else { Fence::NONE };
-        let request =
-            RawRequest { id, signalled, fence, next_fence: Fence::SMALL, ..RawRequest::new(SendOpcode::UMR) };
+        let request = KeyRequest { id, signalled, fence };
         let posted = match change {
             Change::Open(region, extents, access) => {
                 region.check_kept(extents).and_then(|()| region.post_open(batch, request, extents, access))
@@ -71,8 +69,8 @@ impl<'a> KeyChange<'a> {
             Change::Close(region) => region.post_close(batch, request),
             Change::Lend(key, buffer, access) => return key.post_lend(batch, request, buffer, access),
             Change::Recall(key) => key.post_recall(batch, request),
-            Change::Bind(window, span, access) => window.post_bind(batch, request, span, access),
-            Change::Unbind(window) => window.post_unbind(batch, request),
+            Change::Bind(window, span, access) => window.post_bind(batch, request.into(), span, access),
+            Change::Unbind(window) => window.post_unbind(batch, request.into()),
         };
         posted.map_err(|error| Refused { error, returned: None })
     }
@@ -96,6 +94,40 @@ impl<H: Hal> QueuePair<H, Reliable, Ready> {
                 Err(Refused { error: error.into(), returned })
             }
         }
+    }
+
+    /// Posts [`LoanKey::lend`], and an inline send of what `message` makes of the buffer's name. Both have that id, and
+    /// neither is signalled. It does what a batch of the two does, in fewer instructions.
+    ///
+    /// A refusal of the send alone gives no buffer back, since the key has it.
+    #[inline]
+    pub fn lend_and_send<'m>(
+        &mut self,
+        id: u64,
+        key: &mut LoanKey,
+        (buffer, access): (Buffer, Access),
+        message: impl FnOnce(RemoteRegion) -> &'m [u8],
+    ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
+        let mut batch = match self.batch() {
+            Ok(batch) => batch,
+            Err(error) => return Err(Refused { error: error.into(), returned: Some(buffer) }),
+        };
+        let request = KeyRequest { id, signalled: false, fence: batch.0.owed_fence() };
+        key.post_lend(&mut batch.0, request, buffer, access)?;
+        batch.post(Request::send(message(key.remote())).id(id).signalled(false))?;
+        batch.0.fence_last(KeyRequest::NEXT_FENCE);
+        batch.0.end_fenced(None);
+        Ok(())
+    }
+
+    /// Posts [`LoanKey::recall`], signalled.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn recall(&mut self, id: u64, key: &mut LoanKey) -> Result<(), RdmaError> {
+        let mut batch = self.batch()?.0;
+        let request = KeyRequest { id, signalled: true, fence: batch.owed_fence() };
+        key.post_recall(&mut batch, request)?;
+        batch.end_fenced(Some(KeyRequest::NEXT_FENCE));
+        Ok(())
     }
 
     /// Posts [`FastRegion::open`], signalled.

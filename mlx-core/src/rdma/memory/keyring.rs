@@ -56,6 +56,7 @@ impl Keyring {
 
     /// Notes that a key with `variant` is given out or revoked. Returns where a region that gets it may start:
     /// an address below 2^63, on the edge of the largest page, and 4 GiB beyond the last.
+    #[inline]
     pub(crate) fn note_use(&self, variant: u8) -> u64 {
         let now = self.clock.fetch_add(1, Relaxed);
         self.last_use.get(usize::from(variant)).into_iter().for_each(|used| used.store(now, Relaxed));

@@ -5,7 +5,7 @@ use core::fmt;
 use super::domain::check_current;
 use super::key_change::Change;
 use crate::hal::Hal;
-use crate::rdma::queue_pair::send::RawRequest;
+use crate::rdma::queue_pair::send::KeyRequest;
 use crate::rdma::queue_pair::ticket::Tickets;
 use crate::rdma::queue_pair::untyped::UntypedBatch;
 use crate::rdma::{
@@ -53,6 +53,7 @@ impl LoanKey {
 
     /// The buffer, once a recall has succeeded and its completion or a later one has been polled, or after
     /// [`Device::recover`]. If the queue pair has failed, recall it again or use [`Device::revoke`].
+    #[inline]
     pub fn take(&mut self) -> Option<Buffer> {
         if !(self.tickets.take_closed() || self.region.key.domain.is_forgotten()) {
             return None;
@@ -73,16 +74,18 @@ impl LoanKey {
     }
 
     /// The card must no longer reach the buffer.
+    #[inline]
     fn take_closed(&mut self) -> Option<Buffer> {
         let mut buffer = self.region.key.lent.take()?;
         buffer.invalidate(&**self.tickets.platform());
         Some(buffer)
     }
 
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn post_lend<H: Hal>(
         &mut self,
         batch: &mut UntypedBatch<'_, H>,
-        request: RawRequest,
+        request: KeyRequest,
         mut buffer: Buffer,
         access: Access,
     ) -> Result<(), Refused<Option<Buffer>, RdmaError>> {
@@ -95,18 +98,20 @@ impl LoanKey {
         }
         buffer.clean(batch.hal);
         let extent = Extent { address: buffer.address(), length: buffer.len() as u64, owner: None };
-        let request = RawRequest { ticket: Some((self.tickets.issue(), false)), ..request };
         // First, since a panic would ring the doorbell, and free a buffer that was still here.
         self.region.key.lent = Some(buffer);
         self.queue_pair = batch.pair.sends.number;
-        let posted = self.region.post_open(batch, request, &[extent], access);
+        let posted = self
+            .region
+            .post_buffer(batch, request, extent, access, || (None, Some(self.tickets.issue()), false));
         posted.map_err(|error| Refused { error, returned: self.region.key.lent.take() })
     }
 
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn post_recall<H: Hal>(
         &mut self,
         batch: &mut UntypedBatch<'_, H>,
-        request: RawRequest,
+        request: KeyRequest,
     ) -> Result<(), RdmaError> {
         if self.region.key.lent.is_none() {
             return Err(RdmaError::NotLent);
@@ -115,8 +120,7 @@ impl LoanKey {
         if self.tickets.any_pending() && self.queue_pair != batch.pair.sends.number {
             return Err(RdmaError::KeyInUse);
         }
-        self.region
-            .post_close(batch, RawRequest { ticket: Some((self.tickets.issue(), true)), ..request })?;
+        self.region.post_free(batch, request, || (None, Some(self.tickets.issue()), true))?;
         self.queue_pair = batch.pair.sends.number;
         Ok(())
     }
@@ -134,8 +138,9 @@ impl fmt::Debug for LoanKey {
 impl<H: Hal> Device<H> {
     /// Creates a key that lends buffers to the peers of `domain`.
     pub async fn create_loan_key(&mut self, domain: &Domain) -> Result<LoanKey, Error> {
-        let tickets = Tickets::new(&self.engine().platform)?;
-        Ok(LoanKey { region: self.create_fast_region(domain, &[]).await?, tickets, queue_pair: 0 })
+        let region = self.create_fast_region(domain, &[]).await?;
+        let tickets = Tickets::new(&self.engine().platform, Some(region.key.another_use()))?;
+        Ok(LoanKey { region, tickets, queue_pair: 0 })
     }
 
     /// Destroys a key by command, and returns its buffer. Reset or drop the queue pair that has requests for it first.

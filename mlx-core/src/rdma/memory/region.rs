@@ -191,6 +191,7 @@ impl Drop for Key {
 
 impl Translation<'_> {
     /// The part of a key's context that a command and a fast registration both set.
+    #[inline]
     pub(crate) fn context(&self, access: Access, variant: u8) -> MemoryKeyContext {
         let mut context = MemoryKeyContext::ZERO;
         context.set_access_mode_1_0(AccessMode::MTT).set_qpn(ANY_QUEUE).set_mkey_7_0(variant);

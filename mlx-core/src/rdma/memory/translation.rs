@@ -17,6 +17,7 @@ pub(crate) struct Translation<'a> {
 }
 
 impl<'a> Translation<'a> {
+    #[inline]
     pub(crate) fn of(extents: &'a [Extent<'a>]) -> Result<Self, RdmaError> {
         let first = extents.first().ok_or(RdmaError::EmptyExtent(0))?;
         let (mut length, mut seams, mut last_end) = (0u64, 0, None);
@@ -35,10 +36,12 @@ impl<'a> Translation<'a> {
         Ok(Self { extents, page_shift, base: 0, start: first.address % (1 << page_shift), length })
     }
 
+    #[inline]
     pub(crate) fn address(&self) -> u64 {
         self.base + self.start
     }
 
+    #[inline]
     pub(crate) fn page_count(&self) -> u64 {
         (self.start + self.length).div_ceil(1 << self.page_shift)
     }

@@ -56,7 +56,7 @@ impl Enablers {
         } else if part != Part::NONE && config.extended.is_some() {
             return refuse("a queue pair of XRC cannot take part in CORE-Direct");
         }
-        let new = || Ok(Self { tickets: Tickets::new(&control.platform)?, conductor: 0 });
+        let new = || Ok(Self { tickets: Tickets::new(&control.platform, None)?, conductor: 0 });
         part.is_managed().then(new).transpose()
     }
 

@@ -11,7 +11,7 @@ use crate::device::Control;
 use crate::dma::Platform;
 use crate::hal::Hal;
 use crate::queue::Completions;
-use crate::rdma::{Completion, QueuePairConfig, RdmaError};
+use crate::rdma::{Completion, Outcome, QueuePairConfig, RdmaError};
 use crate::{Error, QueueError};
 
 /// A queue pair's own CQ, with what completes there.
@@ -33,6 +33,14 @@ impl Own {
     fn poll_any(&mut self, hal: &impl Hal, number: u32) -> Result<Option<Completion>, QueueError> {
         // Each turn retires a request, so this ends.
         while let Some(entry) = self.completions.ahead(hal, 0).filter(|_| !self.stale) {
+            // Storage protocols have one of these two at each I/O.
+            if let Some(completion) = self.sent.complete_implied_after_silent() {
+                return Ok(Some(completion));
+            }
+            if let Some(id) = self.sent.complete_keeping(entry) {
+                self.completions.pass(hal, entry.end());
+                return Ok(Some(Completion::new(id, Ok(Outcome::Done), None)));
+            }
             let ended = complete(Some(&mut self.sent), self.received.as_mut(), hal, entry, number);
             let (completion, is_done) = ended.inspect_err(|&error| self.sent.stop(error))?;
             if is_done {

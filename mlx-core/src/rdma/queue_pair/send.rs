@@ -2,8 +2,9 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use mlx_regs::resource::MemoryKeyContext;
 use mlx_regs::shared_receive::ExtendedSegment;
-use mlx_regs::transport::{AtomicSegment, Fence, InlineSegment};
+use mlx_regs::transport::{AtomicSegment, Fence, InlineSegment, RegistrationSegment};
 use mlx_regs::work_request::{BLOCK_SIZE, ControlSegment, SEGMENT_SIZE, SendOpcode};
 use zerocopy::IntoBytes;
 
@@ -58,6 +59,28 @@ impl RawRequest {
         }
     }
 }
+
+/// How a change of a key is posted.
+#[derive(Clone, Copy)]
+pub(crate) struct KeyRequest {
+    pub(crate) id: u64,
+    pub(crate) signalled: bool,
+    pub(crate) fence: Fence,
+}
+
+impl KeyRequest {
+    /// What the request after it must wait for.
+    pub(crate) const NEXT_FENCE: Fence = Fence::SMALL;
+}
+
+impl From<KeyRequest> for RawRequest {
+    fn from(KeyRequest { id, signalled, fence }: KeyRequest) -> Self {
+        Self { id, signalled, fence, next_fence: KeyRequest::NEXT_FENCE, ..Self::new(SendOpcode::UMR) }
+    }
+}
+
+pub(crate) type KeyParts<'a> = (u32, &'a RegistrationSegment, &'a MemoryKeyContext, &'a [Block]);
+pub(crate) type Kept = (Option<Use>, Option<Ticket>, bool);
 
 /// The weakest fence that waits for all that either does.
 #[inline(always)]
@@ -323,6 +346,38 @@ impl Sends {
         Ok(())
     }
 
+    /// The same for a UMR that sets `context`, as far as `change` says, and lists `pages`. Each I/O of a storage protocol
+    /// has two, so this writes whole blocks. `keep` gives what it keeps, and whether its success closes the ticket's key.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn push_key(
+        &mut self,
+        at: &mut Cursor,
+        request: KeyRequest,
+        (key, change, context, pages): KeyParts<'_>,
+        keep: impl FnOnce() -> Kept,
+    ) -> Result<(), RdmaError> {
+        let blocks = 2 + pages.len();
+        let segments = blocks * writer::BLOCK_SEGMENTS;
+        RdmaError::check_count("segments in a request", segments as u64, self.most_segments as u64)?;
+        if !self.has_room(at, blocks as u32) {
+            return Err(self.refusal(Lack::Room));
+        }
+        let mut writer = Writer::new(&self.ring, at.head);
+        writer.bytes(change.as_bytes());
+        writer.block(zerocopy::transmute!(*context));
+        pages.iter().for_each(|&block| writer.block(block));
+        let mut control = ControlSegment::ZERO;
+        control.set_opcode(SendOpcode::UMR).set_imm(key);
+        at.last =
+            writer.finish(control.set_fence(request.fence).set_signalled(request.signalled), self.named);
+        self.fence.get_or_insert(Fence::NONE);
+        let kind = if request.signalled { Kind::Keeping } else { Kind::SilentlyKeeping };
+        let record = self.record(at, request.id, kind, blocks as u32);
+        record.next_fence = KeyRequest::NEXT_FENCE;
+        (record.keeps, record.ticket, record.closes) = keep();
+        Ok(())
+    }
+
     #[inline(always)]
     fn has_room(&mut self, at: &Cursor, blocks: u32) -> bool {
         let end = at.head.wrapping_add(blocks);
@@ -414,6 +469,24 @@ impl Sends {
     fn amend(&self, position: u32, change: impl FnOnce(&mut ControlSegment) -> &mut ControlSegment) {
         let control = *change(&mut self.control(position));
         self.ring.slot::<Block>(position).write_bytes::<0, SEGMENT_SIZE>(zerocopy::transmute!(control));
+    }
+
+    /// What the request at the head must wait for.
+    #[inline(always)]
+    pub(super) fn owed_fence(&self) -> Fence {
+        self.fence.unwrap_or(Fence::NONE)
+    }
+
+    /// For a caller who has fenced the requests itself, and so spares [`commit`](Self::commit) the walk.
+    #[inline(always)]
+    pub(super) fn owe_fence(&mut self, fence: Option<Fence>) {
+        self.fence = fence;
+    }
+
+    /// Fences the last request, which has no fence yet.
+    #[inline(always)]
+    pub(super) fn fence_last(&self, at: &Cursor, fence: Fence) {
+        self.amend(at.last.index().into(), |control| control.set_fence(fence));
     }
 
     /// Fences the requests up to `head` that must wait for the one before them. Done as they are committed, it costs

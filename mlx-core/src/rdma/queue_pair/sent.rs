@@ -67,6 +67,17 @@ pub(super) struct Record {
     pub(super) ticket: Option<Ticket>,
 }
 
+impl Record {
+    /// Lets go of what it keeps.
+    #[inline(always)]
+    fn release(&mut self, has_succeeded: bool) {
+        if let Some(ticket) = self.ticket.take().filter(|_| self.closes && has_succeeded) {
+            ticket.note_closed();
+        }
+        self.keeps = None;
+    }
+}
+
 /// What the poster and the poller share beside the records.
 pub(super) struct Common {
     /// Its tail has a word for each block, where the card puts what an atomic operation fetched.
@@ -144,6 +155,43 @@ impl Sent {
         })
     }
 
+    /// Retires a silent request without a buffer, and then does as [`complete_implied`](Self::complete_implied).
+    #[inline(always)]
+    pub(crate) fn complete_implied_after_silent(&mut self) -> Option<Completion> {
+        if self.implied == 0 {
+            return None;
+        }
+        let blocks =
+            self.records.take(0, |it| (it.kind == Kind::Silent).then_some((it.blocks, it.blocks)))?;
+        self.implied = self.implied.wrapping_sub(blocks.into());
+        self.complete_implied()
+    }
+
+    /// As [`complete_plain`](Self::complete_plain), for a change of a key, and silent ones that return no buffer.
+    /// Returns its id.
+    #[inline(always)]
+    pub(crate) fn complete_keeping(&mut self, entry: Entry<'_>) -> Option<u64> {
+        let tail = self.tail() as u16;
+        let mut ahead = u32::from(entry.counter().wrapping_sub(tail));
+        let &mut Record { kind, after, .. } = self.records.get(ahead)?;
+        let is_plain = entry.kind() == Entry::plain(CompletionOpcode::SENT) && kind == Kind::Keeping;
+        if !is_plain || after & BUFFER_BETWEEN != 0 || (after as u16).wrapping_sub(tail) as i16 > 0 {
+            return None;
+        }
+        loop {
+            let (blocks, id) = self.records.take(0, |record| {
+                if matches!(record.kind, Kind::Keeping | Kind::SilentlyKeeping) {
+                    record.release(true);
+                }
+                Some((record.blocks, (record.blocks, record.id)))
+            })?;
+            if ahead == 0 {
+                return Some(id);
+            }
+            ahead = ahead.saturating_sub(blocks.into());
+        }
+    }
+
     /// Retires the request that `entry` completes, and the silent ones before it; or only as far as one of those that
     /// has a buffer. Also returns whether the entry is done with. If it cannot be true, nothing changes.
     #[inline(never)]
@@ -199,12 +247,7 @@ impl Sent {
             let mut buffer = None;
             match record.kind {
                 Kind::Sending | Kind::SilentlySending | Kind::Filling => buffer = record.buffer.take(),
-                Kind::Keeping | Kind::SilentlyKeeping => {
-                    if let Some(ticket) = record.ticket.take().filter(|_| record.closes && has_succeeded) {
-                        ticket.note_closed();
-                    }
-                    record.keeps = None;
-                }
+                Kind::Keeping | Kind::SilentlyKeeping => record.release(has_succeeded),
                 _ => {}
             }
             if let (Kind::Filling, Some(buffer)) = (record.kind, &mut buffer) {

@@ -1,6 +1,7 @@
 //! A queue pair's state, and posting to it.
 
 use mlx_regs::doorbell::{offset, record};
+use mlx_regs::transport::Fence;
 use mlx_regs::work_request::BLOCK_SIZE;
 use zerocopy::IntoBytes;
 
@@ -11,7 +12,7 @@ use super::hub::Seat;
 use super::life::Life;
 use super::receive::Receives;
 use super::reporting::Own;
-use super::send::{Cursor, RawRequest, Sends};
+use super::send::{Cursor, Kept, KeyParts, KeyRequest, RawRequest, Sends};
 use super::writer::Block;
 use crate::dma::{Lease, Platform, Use};
 use crate::hal::Hal;
@@ -137,6 +138,42 @@ impl<H: Hal> UntypedBatch<'_, H> {
     /// Adds a request whose segments after the control segment are `parts`, each of whole segments.
     pub(crate) fn post_raw(&mut self, request: RawRequest, parts: &[&[u8]]) -> Result<(), RdmaError> {
         self.pair.sends.push_raw(&mut self.cursor, request, parts)
+    }
+
+    /// Adds a change of a key.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn post_key(
+        &mut self,
+        request: KeyRequest,
+        parts: KeyParts<'_>,
+        keep: impl FnOnce() -> Kept,
+    ) -> Result<(), RdmaError> {
+        self.pair.sends.push_key(&mut self.cursor, request, parts, keep)
+    }
+
+    /// What the batch's first request must wait for.
+    #[inline(always)]
+    pub(crate) fn owed_fence(&self) -> Fence {
+        self.pair.sends.owed_fence()
+    }
+
+    /// Fences the last request, which has no fence yet.
+    #[inline(always)]
+    pub(crate) fn fence_last(&mut self, fence: Fence) {
+        self.pair.sends.fence_last(&self.cursor, fence);
+    }
+
+    /// Ends a batch of one or more requests that have their fences already. The request after them must wait for `next`.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn end_fenced(self, next: Option<Fence>) {
+        if self.pair.domain.function.condition() == Condition::Open {
+            let mut batch = core::mem::ManuallyDrop::new(self);
+            let (hal, cursor) = (batch.hal, batch.cursor);
+            let alone = cursor.last.index() == batch.pair.sends.head() as u16;
+            batch.pair.sends.owe_fence(None);
+            batch.pair.ring(hal, cursor, alone);
+            batch.pair.sends.owe_fence(next);
+        }
     }
 }
 

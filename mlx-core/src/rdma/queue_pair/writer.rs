@@ -51,6 +51,13 @@ impl<'a> Writer<'a> {
         bytes.as_chunks().0.iter().for_each(|&segment| self.segment(segment));
     }
 
+    /// What has been written so far fills whole blocks.
+    #[inline(always)]
+    pub(super) fn block(&mut self, block: Block) {
+        self.ring.slot(self.position.wrapping_add(self.segments / BLOCK_SEGMENTS as u32)).write(block);
+        self.segments += BLOCK_SEGMENTS as u32;
+    }
+
     #[inline(always)]
     pub(super) fn remote(&mut self, place: RemoteRegion) {
         self.segment(zerocopy::transmute!(
