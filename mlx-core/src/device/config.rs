@@ -25,6 +25,7 @@ pub struct Config {
     pub(crate) most_function_pages: u32,
     pub(crate) observer: Option<&'static dyn CommandObserver>,
     pub(crate) recoverable: bool,
+    pub(crate) host_order_atomics: bool,
 }
 
 impl Config {
@@ -39,6 +40,7 @@ impl Config {
             most_function_pages: (128 << 20) / PAGE as u32,
             observer: None,
             recoverable: false,
+            host_order_atomics: false,
         }
     }
 
@@ -97,6 +99,14 @@ impl Config {
     /// group, and twice that during a recovery.
     pub const fn recoverable(mut self) -> Self {
         self.recoverable = true;
+        self
+    }
+
+    /// Has a card that can do so leave what an atomic operation fetched in the host's byte order, as under Linux,
+    /// and not big-endian. Only [dynamic queue pairs](crate::rdma::dynamic) show the difference.
+    #[cfg(feature = "rdma")]
+    pub const fn host_order_atomics(mut self) -> Self {
+        self.host_order_atomics = true;
         self
     }
 

@@ -52,6 +52,10 @@ pub enum RdmaError {
     KeyInUse,
     /// The queue pair takes its receives from a shared queue.
     ReceivesAreShared,
+    /// The service of a dynamic queue pair has no such request, or the request cannot have such data.
+    WrongService,
+    /// A dynamic queue pair takes no receive in the reset state.
+    InReset,
     /// The function has no 8-byte atomic operations.
     NoAtomics,
     /// This part of an address or an endpoint cannot be used.
@@ -169,6 +173,8 @@ impl fmt::Display for RdmaError {
                 f.write_str("a queue pair has a request for the key: poll, reset or drop it first")
             }
             Self::ReceivesAreShared => f.write_str("the queue pair takes its receives from a shared queue"),
+            Self::WrongService => f.write_str("the queue pair's service has no such request"),
+            Self::InReset => f.write_str("the queue pair is in the reset state"),
             Self::NoAtomics => f.write_str("this function does not support atomic operations (atomic)"),
             Self::BadAddress(part) => write!(f, "the address cannot be used: {part}"),
             Self::NoMacAddress => f.write_str("the function has no MAC address, which RoCE needs"),

@@ -36,7 +36,7 @@ mod transport;
 pub use administration::{Membership, Query};
 pub use config::ManagementConfig;
 pub use connection::{
-    ConnectConfig, ConnectionEvent, ConnectionId, DATAGRAM_PORT_KEY, Listener, Peer, Refusal,
+    ConnectConfig, ConnectionEvent, ConnectionId, DATAGRAM_PORT_KEY, Listener, Offer, Peer, Refusal, Terms,
 };
 pub use ipoib::{Ipoib, IpoibConfig, LinkAddress};
 #[cfg(feature = "smoltcp")]

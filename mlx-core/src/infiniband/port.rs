@@ -114,8 +114,13 @@ impl<H: Hal> Device<H> {
     /// Reads the keys of the partitions that the port is in. A full member's has its top bit set.
     #[doc(alias = "P_Key")]
     pub async fn partitions(&mut self) -> Result<impl Iterator<Item = u16>, Error> {
+        Ok(self.partition_table().await?.filter(|key| key << 1 != 0))
+    }
+
+    /// The same keys in their places in the port's table, with its unused entries.
+    pub async fn partition_table(&mut self) -> Result<impl Iterator<Item = u16> + use<H>, Error> {
         let table = port::partition_table(self.control().await).await?;
-        Ok((0..table.len()).filter_map(move |index| table.get(index).copied().filter(|key| key << 1 != 0)))
+        Ok((0..table.len()).filter_map(move |index| table.get(index).copied()))
     }
 
     /// Reads the counters of the InfiniBand port.

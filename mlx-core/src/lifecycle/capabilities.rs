@@ -4,6 +4,7 @@ use mlx_regs::address::RoceCapabilities;
 use mlx_regs::capability::{CapabilityPage, SetCapabilities};
 use mlx_regs::command::CommandHeader;
 use mlx_regs::function::SetDriverVersion;
+use mlx_regs::transport::AtomicCapabilities;
 use mlx_regs::{Layout, Opcode};
 use zerocopy::IntoBytes;
 
@@ -29,6 +30,16 @@ pub(super) fn set_general<'a>(control: &'a mut Control, notes: &Notes) -> Done<'
 pub(super) fn take_source_ports(control: &mut Control) -> Done<'_> {
     let mut roce: RoceCapabilities = control.answer().read(Request::INLINE);
     set_page(control, CapabilityPage::ROCE, roce.set_sw_r_roce_src_udp_port(true))
+}
+
+/// As in Linux, the rest of the page is zero.
+#[inline(never)]
+pub(super) fn fetch_in_host_order(control: &mut Control) -> Done<'_> {
+    set_page(
+        control,
+        CapabilityPage::ATOMIC,
+        { AtomicCapabilities::ZERO }.set_atomic_req_8b_endianness_mode(1),
+    )
 }
 
 #[inline(never)]

@@ -17,6 +17,7 @@ use mlx_regs::resource::{
     AllocateDoorbellPage, AllocateProtectionDomain, AllocateTransportDomain, QuerySpecialKeys,
     QuerySpecialKeysReply,
 };
+use mlx_regs::transport::AtomicCapabilities;
 use mlx_regs::vport::{QueryVport, VportContext};
 use mlx_regs::work_queue::InlineMode;
 use mlx_regs::work_request::DataSegment;
@@ -65,6 +66,10 @@ pub enum Stage {
     SetEndianness,
     /// Setting the capabilities.
     SetCapabilities,
+    /// Asking whether atomic operations can fetch in the host's byte order.
+    QueryAtomics,
+    /// Having them do so.
+    SetAtomics,
     /// Asking whether RoCE can leave its UDP source ports to the driver.
     QueryRoceLimits,
     /// Reading RoCE's capabilities as they start out.
@@ -141,6 +146,7 @@ pub(crate) struct Notes {
     pub(super) has_named_keys: bool,
     /// RoCE can take its UDP source ports from the driver, and does not yet.
     offers_source_ports: bool,
+    offers_host_order: bool,
     has_step_one: bool,
     has_trust_register: bool,
     /// The IP MTU that the port had.
@@ -194,12 +200,14 @@ impl Stage {
                 _ = control.write_register({ HostEndianness::ZERO }.set_he(cfg!(target_endian = "big")))
             }
             Self::SetCapabilities => _ = capabilities::set_general(control, notes),
+            Self::QueryAtomics if cfg!(feature = "rdma") => query(CapabilityPage::ATOMIC.current()),
+            Self::SetAtomics if cfg!(feature = "rdma") => _ = capabilities::fetch_in_host_order(control),
             Self::QueryRoceLimits => query(CapabilityPage::ROCE.maximum()),
             Self::QueryRoceDefaults => query(CapabilityPage::ROCE.current()),
             Self::SetRoceCapabilities if cfg!(feature = "rdma") => {
                 _ = capabilities::take_source_ports(control)
             }
-            Self::SetRoceCapabilities => {}
+            Self::QueryAtomics | Self::SetAtomics | Self::SetRoceCapabilities => {}
             Self::Initialise => _ = control.run(&InitHca::default()),
             Self::SetDriverVersion => _ = capabilities::set_driver_version(control),
             Self::QueryEthernet => query(CapabilityPage::ETHERNET_OFFLOADS.current()),
@@ -315,6 +323,10 @@ impl Stage {
             Self::SetInterfaceStep => notes.has_step_one,
             Self::QueryTimeouts => control.registers.timeouts() != [0; 2],
             Self::SetEndianness => info.is_physical(),
+            Self::QueryAtomics => {
+                cfg!(feature = "rdma") && config.host_order_atomics && info.general.atomic()
+            }
+            Self::SetAtomics => cfg!(feature = "rdma") && notes.offers_host_order,
             Self::QueryRoceLimits => cfg!(feature = "rdma") && info.general.roce(),
             Self::QueryRoceDefaults | Self::SetRoceCapabilities => notes.offers_source_ports,
             Self::SetDriverVersion => info.general.driver_version(),
@@ -380,6 +392,10 @@ impl Stage {
                 let limits: GeneralCapabilities = control.answer().read(PAGE);
                 (notes.has_long_cache_lines, notes.has_named_keys) =
                     (limits.cache_line_128byte(), limits.mkey_by_name());
+            }
+            Self::QueryAtomics if cfg!(feature = "rdma") => {
+                let atomics: AtomicCapabilities = control.answer().read(PAGE);
+                notes.offers_host_order = atomics.supported_atomic_req_8b_endianness_mode_1();
             }
             Self::QueryRoceLimits | Self::QueryRoceDefaults if cfg!(feature = "rdma") => {
                 let is_set = control.answer().read::<RoceCapabilities>(PAGE).sw_r_roce_src_udp_port();

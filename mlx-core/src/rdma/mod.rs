@@ -62,6 +62,7 @@ pub use mlx_regs::congestion::CongestionRole;
 pub use queue_pair::completion::{Completion, Message, Origin, Outcome};
 pub use queue_pair::conduct::Step;
 pub use queue_pair::config::QueuePairConfig;
+pub use queue_pair::dynamic;
 pub use queue_pair::extended::ExtendedDomain;
 pub use queue_pair::migration::Migration;
 pub use queue_pair::request::{Request, Sink, Source};

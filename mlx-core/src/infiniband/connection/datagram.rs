@@ -7,8 +7,8 @@ use super::slot::State;
 use super::{ConnectConfig, ConnectionId, messages};
 use crate::Error;
 use crate::hal::Hal;
-use crate::infiniband::Management;
-use crate::rdma::{Datagram, QueuePair};
+use crate::infiniband::{Management, Route};
+use crate::rdma::{Datagram, QueuePair, RdmaError, SourceAddress, Watch};
 
 /// Datagram services. A peer that uses rdma_cm takes only a queue pair whose key is [`DATAGRAM_PORT_KEY`].
 impl<H: Hal> Management<H> {
@@ -20,8 +20,17 @@ impl<H: Hal> Management<H> {
         queue_pair: &QueuePair<H, Datagram, T>,
         config: ConnectConfig<'_>,
     ) -> Result<ConnectionId, Error> {
+        let way = self.check_way(queue_pair, config.route)?;
+        self.ask_for_service(way, config, Some(queue_pair.watch()))
+    }
+
+    pub(super) fn ask_for_service(
+        &mut self,
+        (own, route): (SourceAddress, Route),
+        config: ConnectConfig<'_>,
+        watched: Option<Watch>,
+    ) -> Result<ConnectionId, Error> {
         Error::ensure(config.alternate.is_none(), "datagrams have no alternate path")?;
-        let (own, route) = self.check_way(queue_pair, config.route)?;
         let (service, data) = config.encode(DATAGRAM_PORTS)?;
         let id = self.connections.open((own, route), |slot| {
             let mut request = LookUpRequest::ZERO;
@@ -30,7 +39,7 @@ impl<H: Hal> Management<H> {
                 .set_partition_key(own.partition)
                 .set_serviceid(service)
                 .private_data_mut() = data;
-            (slot.service, slot.watched) = (service, Some(queue_pair.watch()));
+            (slot.service, slot.watched) = (service, watched);
             slot.ask(ConnectMessage::LOOK_UP, &request, State::LookingUp);
         })?;
         self.send_connection_messages().map(|()| id)
@@ -44,10 +53,22 @@ impl<H: Hal> Management<H> {
         queue_pair: &QueuePair<H, Datagram, T>,
         data: &[u8],
     ) -> Result<(), Error> {
-        let (data, own) = (messages::padded(data)?, queue_pair.endpoint());
+        let (own, check) = (queue_pair.endpoint(), |own: &_| super::check_address(own, queue_pair.source()));
+        self.name_service(look_up, (own.queue_pair, own.queue_key), data, &check)
+    }
+
+    /// `check` is given the address that the look-up came to.
+    pub(super) fn name_service(
+        &mut self,
+        look_up: ConnectionId,
+        (queue_pair, queue_key): (u32, u32),
+        data: &[u8],
+        check: &dyn Fn(&SourceAddress) -> Result<(), RdmaError>,
+    ) -> Result<(), Error> {
+        let data = messages::padded(data)?;
         self.connections.in_state(look_up, &[State::LookedUp], |slot| {
-            super::check_address(&slot.own, queue_pair)?;
-            slot.answer_look_up({ LookUpReply::ZERO }.set_qpn(own.queue_pair).set_q_key(own.queue_key), data);
+            check(&slot.own)?;
+            slot.answer_look_up({ LookUpReply::ZERO }.set_qpn(queue_pair).set_q_key(queue_key), data);
             Ok::<_, Error>(())
         })??;
         self.send_connection_messages()

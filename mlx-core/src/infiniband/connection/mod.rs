@@ -6,6 +6,7 @@
 
 mod alternate;
 mod datagram;
+mod detached;
 mod event;
 mod incoming;
 mod lists;
@@ -20,9 +21,10 @@ mod waiting;
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 use core::time::Duration;
 
-use mlx_regs::connection::{ConnectMessage, RejectReason};
+use mlx_regs::connection::{ConnectMessage, ConnectReply, ConnectRequest, RejectReason};
 
 pub use self::datagram::DATAGRAM_PORT_KEY;
+pub use self::detached::{Offer, Terms};
 pub use self::event::{ConnectionEvent, ConnectionId, Peer, Refusal};
 use self::messages::{RESPONSE_TIMEOUT, RETRIES};
 use self::service::CONNECTION_PORTS;
@@ -117,11 +119,26 @@ impl<H: Hal> Management<H> {
         config: ConnectConfig<'_>,
         owner: Option<Watch>,
     ) -> Result<ConnectionId, Error> {
-        let (own, route) = self.check_way(queue_pair, config.route)?;
+        let way = self.check_way(queue_pair, config.route)?;
+        self.ask_for_connection(
+            way,
+            config,
+            &|timeout| queue_pair.offer(timeout),
+            (Some(queue_pair.watch()), owner),
+        )
+    }
+
+    /// `offer` tells of the queue pair, on a path with that timeout.
+    fn ask_for_connection(
+        &mut self,
+        (own, route): (SourceAddress, Route),
+        config: ConnectConfig<'_>,
+        offer: &dyn Fn(u8) -> ConnectRequest,
+        (watched, owner): (Option<Watch>, Option<Watch>),
+    ) -> Result<ConnectionId, Error> {
         let alternate = config.alternate.map(|it| self.check_alternate(&own, &route, it)).transpose()?;
         let (service, data) = config.encode(CONNECTION_PORTS)?;
-        let offer_for =
-            |route: &Route| queue_pair.offer(route::timeout(route.lifetime, self.connections.delay));
+        let offer_for = |route: &Route| offer(route::timeout(route.lifetime, self.connections.delay));
         let path =
             |route: &Route| messages::path(&own, route, offer_for(route).primary().local_ack_timeout());
         let mut request = offer_for(&route);
@@ -137,7 +154,7 @@ impl<H: Hal> Management<H> {
             request.set_local_comm_id(slot.id).set_local_ca_guid(slot.guids.0);
             (slot.service, slot.alternate, slot.owner) = (service, alternate, owner);
             (slot.own_pair, slot.first_packets.1) = (request.local_qpn(), request.starting_psn());
-            slot.watched = Some(queue_pair.watch());
+            slot.watched = watched;
             slot.patience.timeout = route::timeout(route.lifetime, route.lifetime);
             slot.ask(ConnectMessage::REQUEST, &request, State::Asking);
         })?;
@@ -179,11 +196,16 @@ impl<H: Hal> Management<H> {
         queue_pair: Unconnected<H>,
         data: &[u8],
     ) -> Outcome<H> {
-        let mut reply = match messages::reply(&queue_pair.offer(0), data) {
+        let reply = match messages::reply(&queue_pair.offer(0), data) {
             Ok(reply) => reply,
             Err(error) => return Err(Refused { error, returned: queue_pair }),
         };
         let ready = self.open(device, connection, State::Asked, queue_pair).await?;
+        self.send_reply(connection, reply);
+        Ok(ready)
+    }
+
+    fn send_reply(&mut self, connection: ConnectionId, mut reply: ConnectReply) {
         let (now, Connections { most_reads, delay, .. }) = (self.platform.now(), &self.connections);
         reply.set_initiator_depth(reply.initiator_depth().min(*most_reads)).set_target_ack_delay(*delay);
         self.connections.change(connection.index(), |slot| {
@@ -198,7 +220,6 @@ impl<H: Hal> Management<H> {
             (slot.is_connected, slot.news, slot.due) = (true, None, now.saturating_add(slot.interval));
         });
         self.send_soon();
-        Ok(ready)
     }
 
     /// Connects the queue pair that was given to [`connect`](Self::connect), now that the peer has accepted.
@@ -273,17 +294,27 @@ impl<H: Hal> Management<H> {
         queue_pair: &QueuePair<H, S, T>,
         route: &Route,
     ) -> Result<(SourceAddress, Route), Error> {
+        self.check_route(queue_pair.source(), queue_pair.endpoint().mtu, route)
+    }
+
+    /// The same for whatever sends from `source`, with a path MTU of at most `mtu`.
+    fn check_route(
+        &self,
+        source: &SourceAddress,
+        mtu: u16,
+        route: &Route,
+    ) -> Result<(SourceAddress, Route), Error> {
         if !self.is_active() {
             return Err(RdmaError::PortInactive.into());
         }
-        let own = self.books.address(queue_pair.source()).ok_or(RdmaError::BadAddress(ANOTHER_ADDRESS))?;
-        check_address(&own, queue_pair)?;
+        let own = self.books.address(source).ok_or(RdmaError::BadAddress(ANOTHER_ADDRESS))?;
+        check_address(&own, source)?;
         RdmaError::check_address(
             route.partition == own.partition,
             "the route is in another partition than the queue pair",
         )?;
         RdmaError::check_address(route.mtu >= 256, "a route's MTU is at least 256")?;
-        let mtu = 1 << route.mtu.min(queue_pair.endpoint().mtu).ilog2();
+        let mtu = 1 << route.mtu.min(mtu).ilog2();
         let route = Route { mac: self.books.neighbour(route.gid).unwrap_or(route.mac), mtu, ..*route };
         // Without a MAC address, any will do to check the rest.
         let mac = if route.mac == MacAddress([0; 6]) { own.mac } else { route.mac };
@@ -299,7 +330,7 @@ impl<H: Hal> Management<H> {
         mut queue_pair: Unconnected<H>,
     ) -> Outcome<H> {
         let terms = self.connections.in_state(connection, &[state], |slot| {
-            check_address(&self.books.address(&slot.own).unwrap_or(slot.own), &queue_pair)?;
+            check_address(&self.books.address(&slot.own).unwrap_or(slot.own), queue_pair.source())?;
             slot.take_queue_pair(&queue_pair.endpoint(), queue_pair.watch())?;
             Ok((slot.path(&slot.route), slot.first_packets.0))
         });
@@ -341,11 +372,7 @@ fn any_address(port: u16) -> Listener {
     Listener::Port((Ipv6Addr::UNSPECIFIED, port).into())
 }
 
-fn check_address<H: Hal, S, T>(
-    own: &SourceAddress,
-    queue_pair: &QueuePair<H, S, T>,
-) -> Result<(), RdmaError> {
-    let source = queue_pair.source();
+fn check_address(own: &SourceAddress, source: &SourceAddress) -> Result<(), RdmaError> {
     RdmaError::check_address(own.is(source) && own.gid == source.gid, ANOTHER_ADDRESS)?;
     // Another partition may have that place by now.
     (own.partition_index == source.partition_index).then_some(()).ok_or(RdmaError::PartitionMoved)

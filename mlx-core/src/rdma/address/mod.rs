@@ -18,7 +18,7 @@ use crate::dma::{Claim, Lease, Shared, Use};
 use crate::ethernet::steering::admission;
 use crate::hal::Hal;
 use crate::queue::Function;
-use crate::rdma::{Gid, RdmaError};
+use crate::rdma::{DatagramAddress, Gid, Path, RdmaError};
 use crate::{Device, Error, MacAddress, MemoryNeeds};
 use mlx_regs::vport::ModifyVport;
 
@@ -124,6 +124,11 @@ impl LocalAddress {
     /// The most payload in one packet, which is also the longest datagram.
     pub fn mtu(&self) -> usize {
         self.source.mtu.into()
+    }
+
+    /// Prepares the address of datagrams from here along `path`.
+    pub fn destination(&self, path: Path) -> Result<DatagramAddress, Error> {
+        path.destination(&self.source)
     }
 
     pub(crate) fn source(&self, control: &Control) -> Result<(Source, Use), Error> {

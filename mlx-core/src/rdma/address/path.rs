@@ -106,6 +106,11 @@ impl Path {
         self
     }
 
+    /// The endpoint at its end.
+    pub const fn peer(&self) -> Endpoint {
+        self.peer
+    }
+
     /// The low bits of the source LID.
     fn path_bits(&self, source: &Source) -> Result<u8, RdmaError> {
         let bits = self.source_lid.map_or(0, |lid| lid ^ source.lid);
@@ -233,3 +238,13 @@ impl From<Endpoint> for Path {
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[doc(alias = "AH")]
 pub struct DatagramAddress(pub(crate) AddressVector);
+
+impl DatagramAddress {
+    /// The same way, to the queue pair with that QPN and Q_Key.
+    #[inline]
+    #[must_use]
+    pub fn to(mut self, queue_pair: u32, queue_key: u32) -> Self {
+        self.0.set_destination_qp(queue_pair).set_qkey(queue_key);
+        self
+    }
+}

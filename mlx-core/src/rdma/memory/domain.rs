@@ -66,6 +66,12 @@ impl Domain {
     pub const MEMORY: MemoryNeeds =
         MemoryNeeds::private(Shared::<Keyring>::BYTES, 2).plus(MemoryNeeds::objects(2));
 
+    /// Whether the card has atomic operations, and [leaves](crate::Config::host_order_atomics) what they fetch in the
+    /// host's byte order.
+    pub fn has_host_order_atomics(&self) -> bool {
+        self.facts.atomics.is_some_and(|order| order == AtomicOrder::Host || cfg!(target_endian = "big"))
+    }
+
     #[cfg(feature = "infiniband")]
     pub(crate) fn is_on(&self, function: &Shared<Function>) -> bool {
         self.function.is(function)

@@ -58,9 +58,13 @@ impl BitOrAssign for Access {
 /// Bytes of a local region, for a request to send from or receive into.
 ///
 /// It borrows nothing. If its region is gone by the time of the request, the card fails the request.
+///
+/// It is laid out as `ibv_sge`: the address, a length below 2 GiB, and the lkey. One that unsafe code makes with
+/// a key other than a region's may reach any memory that the card can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[doc(alias = "SGE")]
+#[repr(C)]
 pub struct Span {
     pub(crate) address: u64,
     /// The top bit, which would make the segment an inline one, is clear.
@@ -216,11 +220,35 @@ impl<H: Hal> Device<H> {
         extents: &[Extent<'_>],
         access: Access,
     ) -> Result<MemoryRegion, Error> {
+        self.register_within(domain, extents, access, None).await
+    }
+
+    /// The same, with the region's first byte at `address`, as libibverbs has it. That lies as far into a 4 KiB page
+    /// as the first extent does. An old rkey may then open a later region, after 254 others.
+    #[doc(alias = "iova")]
+    pub async fn register_at(
+        &mut self,
+        domain: &Domain,
+        extents: &[Extent<'_>],
+        access: Access,
+        address: u64,
+    ) -> Result<MemoryRegion, Error> {
+        self.register_within(domain, extents, access, Some(address)).await
+    }
+
+    async fn register_within(
+        &mut self,
+        domain: &Domain,
+        extents: &[Extent<'_>],
+        access: Access,
+        address: Option<u64>,
+    ) -> Result<MemoryRegion, Error> {
         let mut translation = Translation::of(extents)?;
         let control = self.control().await;
         let variant = domain.keyring.oldest();
         let key = prepare_key(control, domain, extents, variant)?;
         translation.base = key.keyring.note_use(variant);
+        address.map_or(Ok(()), |address| translation.move_to(address))?;
         let made = create_key(control, &key, &translation, translation.context(access, variant))?.await?;
         let number = made.number << 8 | u32::from(variant);
         Ok(MemoryRegion {

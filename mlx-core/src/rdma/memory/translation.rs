@@ -35,6 +35,19 @@ impl<'a> Translation<'a> {
         Ok(Self { extents, page_shift, base: 0, start: first.address % (1 << page_shift), length })
     }
 
+    /// Puts the first byte at `address`, with pages into which that lies as far as the first extent does.
+    pub(crate) fn move_to(&mut self, address: u64) -> Result<(), RdmaError> {
+        let shift = self.page_shift.min((address ^ self.start).trailing_zeros());
+        RdmaError::check_address(
+            shift >= PAGE.ilog2(),
+            "it lies elsewhere in its page than the memory does",
+        )?;
+        RdmaError::check_bounds(address, self.length, u64::MAX)?;
+        (self.page_shift, self.start) = (shift, address % (1 << shift));
+        self.base = address - self.start;
+        Ok(())
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.base + self.start
     }

@@ -60,6 +60,9 @@ pub(crate) struct Settings {
     /// Whether it is the receiving end of XRC.
     pub(crate) is_receiver: bool,
     pub(super) part: Part,
+    /// Whether it has the rules of a [dynamic](super::dynamic) one.
+    pub(super) is_dynamic: bool,
+    pub(super) blocks_own_multicast: bool,
 }
 
 impl Settings {
@@ -105,7 +108,7 @@ impl Settings {
         Shape {
             depth: self.receive_depth,
             spans: self.receive_spans,
-            datagrams: self.is_datagram(),
+            datagrams: self.is_datagram() && !self.is_dynamic,
             linked: false,
         }
     }
@@ -123,7 +126,7 @@ pub struct QueuePairConfig<'a, S> {
     pub(crate) reporting: Reporting<'a>,
     pub(crate) shared: Option<&'a Lease<SharedReceives>>,
     pub(super) sends_on: Option<&'a HubHandle>,
-    receives_on: Option<&'a HubHandle>,
+    pub(super) receives_on: Option<&'a HubHandle>,
     pub(super) extended: Option<&'a ExtendedDomain>,
     service: PhantomData<S>,
 }
@@ -157,6 +160,8 @@ impl<'a, S: Service> QueuePairConfig<'a, S> {
             reads: (u8::MAX, u8::MAX),
             is_receiver: false,
             part: Part::NONE,
+            is_dynamic: false,
+            blocks_own_multicast: false,
         };
         Self {
             settings,

@@ -14,6 +14,7 @@ use super::extended;
 use super::members::{self, Members};
 use super::untyped::{Pair, Receiving, UntypedQueuePair};
 use crate::device::{Control, Kind, Recovery, field};
+use crate::dma::Claim;
 use crate::hal::Hal;
 use crate::rdma::address::path::Patience;
 use crate::rdma::address::{PORT, neighbours};
@@ -32,7 +33,7 @@ const LOG_ACKNOWLEDGE_EVERY: u8 = 8;
 
 /// What a connection adds to a queue pair's own settings.
 #[derive(Clone, Copy)]
-struct Connection {
+pub(super) struct Connection {
     peer: Endpoint,
     path: AddressPath,
     mtu: u16,
@@ -42,7 +43,7 @@ struct Connection {
 impl<H: Hal> UntypedQueuePair<H> {
     /// Makes it ready to receive and send: along `path`, unless it is for datagrams.
     pub(crate) async fn open(&mut self, control: &mut Control, path: Option<Path>) -> Result<(), Error> {
-        let (number, (claim, pair)) = (self.pair.sends.number, self.pair.claim_and_state());
+        let (claim, pair) = self.pair.claim_and_state();
         pair.check_changeable(control)?;
         let connection = match path {
             Some(path) => {
@@ -53,12 +54,8 @@ impl<H: Hal> UntypedQueuePair<H> {
             None => None,
         };
         pair.check_fresh(&*self.hal, &control.platform).await?;
-        Members::of(control)?.note_receiving(number);
         let command = pair.start_receiving(control, connection.as_ref());
-        match pair.settings.is_receiver {
-            true => extended::start_receiver(control, claim, &command).await?,
-            false => control.run(&command).await?,
-        }
+        pair.run_start_receiving(control, claim, &command).await?;
         control.run(&pair.start_sending(control, connection.as_ref())).await?;
         pair.sends.open();
         Ok(())
@@ -69,22 +66,30 @@ impl<H: Hal> UntypedQueuePair<H> {
         control: &mut Control,
         returned: &mut impl FnMut(Completion),
     ) -> Result<(), Error> {
+        self.stop(control, returned).await?;
+        control.run(&self.pair.leave_reset(control)).await
+    }
+
+    /// Takes it to the reset state.
+    pub(super) async fn stop(
+        &mut self,
+        control: &mut Control,
+        returned: &mut impl FnMut(Completion),
+    ) -> Result<(), Error> {
         if let Some(enablers) = &self.pair.enablers {
             enablers.check_none_pending()?;
         }
         self.life.note_reset();
         let (claim, pair) = self.pair.claim_and_state();
         pair.check_changeable(control)?;
-        let (syndrome, request) = (CompletionSyndrome::FLUSHED, pair.sends.head() as u16);
-        pair.sends.stop(QueueError::Failed { syndrome, vendor_syndrome: 0, request });
+        pair.stop_sending();
         members::drain(control, pair.sends.number).await?;
         if pair.settings.is_receiver {
             extended::stop_receiver(control, claim).await?;
         }
         control.run(ToReset::default().set_qpn(pair.sends.number)).await?;
         // SAFETY: the card has just confirmed the reset.
-        unsafe { pair.restart(&*self.hal, &control.platform, returned) }.await?;
-        control.run(&pair.leave_reset(control)).await
+        unsafe { pair.restart(&*self.hal, &control.platform, returned) }.await
     }
 
     pub(crate) fn salvage(&mut self, returned: &mut dyn FnMut(Completion)) -> bool {
@@ -99,7 +104,26 @@ impl<H: Hal> UntypedQueuePair<H> {
 }
 
 impl Pair {
-    fn connection(&self, path: &Path) -> Result<Connection, Error> {
+    /// Refuses requests until it is ready to send again.
+    pub(super) fn stop_sending(&mut self) {
+        let (syndrome, request) = (CompletionSyndrome::FLUSHED, self.sends.head() as u16);
+        self.sends.stop(QueueError::Failed { syndrome, vendor_syndrome: 0, request });
+    }
+
+    pub(super) async fn run_start_receiving(
+        &mut self,
+        control: &mut Control,
+        claim: &Claim,
+        command: &InitToReceiving,
+    ) -> Result<(), Error> {
+        Members::of(control)?.note_receiving(self.sends.number);
+        match self.settings.is_receiver {
+            true => extended::start_receiver(control, claim, command).await,
+            false => control.run(command).await,
+        }
+    }
+
+    pub(super) fn connection(&self, path: &Path) -> Result<Connection, Error> {
         let peer = path.peer;
         let largest = LARGEST_SEQUENCE_NUMBER as usize;
         Error::check_range("the peer's first sequence number", peer.first_packet as usize, 0, largest)?;
@@ -126,7 +150,7 @@ impl Pair {
         *context.set_log_ack_req_freq(LOG_ACKNOWLEDGE_EVERY)
     }
 
-    fn grant(&self, context: &mut QueuePairContext) {
+    pub(super) fn grant(&self, context: &mut QueuePairContext) {
         let (access, reliable) = (self.settings.access, self.settings.answers());
         context
             .set_rwe(access.contains(Access::REMOTE_WRITE))
@@ -167,7 +191,11 @@ impl Pair {
         command
     }
 
-    fn start_receiving(&self, control: &Control, connection: Option<&Connection>) -> InitToReceiving {
+    pub(super) fn start_receiving(
+        &self,
+        control: &Control,
+        connection: Option<&Connection>,
+    ) -> InitToReceiving {
         let mut command = InitToReceiving::default();
         let context = command.set_qpn(self.sends.number).qpc_mut();
         *context = self.transition();
@@ -190,7 +218,11 @@ impl Pair {
         command
     }
 
-    fn start_sending(&self, control: &Control, connection: Option<&Connection>) -> ReceivingToSending {
+    pub(super) fn start_sending(
+        &self,
+        control: &Control,
+        connection: Option<&Connection>,
+    ) -> ReceivingToSending {
         let mut command = ReceivingToSending::default();
         let context = command.set_qpn(self.sends.number).qpc_mut();
         *context = self.transition();

@@ -92,6 +92,8 @@ fn prepare(
         Code::EXTENDED_RELIABLE => Error::require(general.xrc(), "extended reliable connections (xrc)"),
         _ => Error::require(general.ud(), "datagrams (ud)"),
     }?;
+    let can_block = general.block_lb_mc() || !settings.blocks_own_multicast;
+    Error::require(can_block, "keeping multicast from its sender (block_lb_mc)")?;
     let (domain, (source, address)) = (domain.enter(control)?, address.source(control)?);
     let log_deepest = general.log_max_qp_sz().min(general.log_max_cq_sz().saturating_sub(1));
     let deepest = 1 << log_deepest.min(DEEPEST.ilog2() as u8);
@@ -138,7 +140,7 @@ fn prepare(
             (Receiving::Own(receives), Some(received))
         }
     };
-    let (sends, sent) = Sends::new(
+    let (mut sends, mut sent) = Sends::new(
         &control.platform,
         domain.facts,
         blocks,
@@ -147,6 +149,9 @@ fn prepare(
         settings.asks(),
         source.mtu,
     )?;
+    if settings.is_dynamic {
+        sends.leave_to_caller(&mut sent);
+    }
     let shared_completions = [config.sends_on, config.receives_on()];
     for on in shared_completions.into_iter().flatten() {
         check_current(control, &on.hub.function)?;
@@ -215,6 +220,7 @@ fn create_pair<'a>(control: &'a mut Control, owner: Owner<'_>, pair: &Pair) -> C
     *context = pair.context();
     context.set_user_index(pair.own.as_ref().map_or(0, |own| own.completions.user_index()));
     context.set_xrcd(pair.extended.map_or(0, |it| it.domain)).set_no_sq(pair.settings.is_receiver);
+    context.set_block_lb_mc(pair.settings.blocks_own_multicast);
     if !context.no_sq() {
         context.set_uar_page(pair.doorbells.number()).set_dbr_addr(pair.sends.ring.record_address());
         context.set_log_sq_size(pair.sends.blocks().ilog2() as u8);

@@ -267,8 +267,13 @@ impl Hub {
 }
 
 impl Locked<'_> {
+    /// `look` sees each entry while it is in the ring, and the completion's last.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn poll(&mut self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
+    fn poll(
+        &mut self,
+        hal: &impl Hal,
+        look: &mut impl FnMut(Entry<'_>),
+    ) -> Result<Option<Completion>, QueueError> {
         let State { completions, members, counted, .. } = &mut *self.state;
         let Some(entry) = completions.ahead(hal, 0) else {
             return self.hub.function.check_open().map(|()| None);
@@ -279,20 +284,27 @@ impl Locked<'_> {
             && let cookie @ Some(_) = member.cookie()
             && let Some((completion, freed)) = member.complete_plain(hal, entry, number)
         {
+            look(entry);
             completions.pass(hal, entry.end());
             self.hub.give_back(freed, 0);
             return Ok(Some(completion.of(number, cookie)));
         }
-        Self::poll_any(self.hub, &mut self.state, hal)
+        Self::poll_any(self.hub, &mut self.state, hal, look)
     }
 
     /// An entry that cannot be true is passed over, so that it stops only the queue pair that it names.
     #[cold]
     #[inline(never)]
-    fn poll_any(hub: &Hub, state: &mut State, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
+    fn poll_any(
+        hub: &Hub,
+        state: &mut State,
+        hal: &impl Hal,
+        look: &mut impl FnMut(Entry<'_>),
+    ) -> Result<Option<Completion>, QueueError> {
         for _ in 0..state.completions.entries() {
             let State { completions, members, counted, extended } = state;
             let Some(entry) = completions.ahead(hal, 0) else { break };
+            look(entry);
             let (number, mut freed) = (entry.queue_pair(), 0);
             let (cookie, ended) = match members.get(number) {
                 Some(member) => (member.cookie(), member.complete(hal, entry, number, &mut freed)),
@@ -491,7 +503,20 @@ impl Poller {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn poll(&self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
-        self.0.hub.try_lock().map_or(Ok(None), |mut locked| locked.poll(hal))
+        self.0.hub.try_lock().map_or(Ok(None), |mut locked| locked.poll(hal, &mut |_| ()))
+    }
+
+    /// The same, but pending while another thread has the hub.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn try_poll(
+        &self,
+        hal: &impl Hal,
+        look: &mut impl FnMut(Entry<'_>),
+    ) -> Poll<Result<Option<Completion>, QueueError>> {
+        match self.0.hub.try_lock() {
+            Some(mut locked) => Poll::Ready(locked.poll(hal, look)),
+            None => Poll::Pending,
+        }
     }
 
     pub(crate) async fn next(
@@ -509,8 +534,13 @@ impl Poller {
     }
 
     pub(crate) fn arm(&self, hal: &impl Hal, solicited_only: bool) -> Result<bool, QueueError> {
+        if let Poll::Ready(armed) = self.try_arm(hal, solicited_only) { armed } else { Ok(true) }
+    }
+
+    pub(super) fn try_arm(&self, hal: &impl Hal, solicited_only: bool) -> Poll<Result<bool, QueueError>> {
         self.0.hub.function.check_open()?;
-        self.0.hub.try_lock().map_or(Ok(true), |locked| locked.state.completions.arm_for(hal, solicited_only))
+        let Some(locked) = self.0.hub.try_lock() else { return Poll::Pending };
+        Poll::Ready(locked.state.completions.arm_for(hal, solicited_only))
     }
 }
 

@@ -37,6 +37,8 @@ enum Stage {
 
 struct Member {
     stage: Stage,
+    /// Whether its event has come, and has not been passed on.
+    has_news: bool,
     handle: Watch,
     /// Where its messages complete.
     hub: Shared<Hub>,
@@ -54,6 +56,8 @@ pub(crate) struct Members {
     pass: Option<usize>,
     /// The platform's count of ended leases when none was last found to be leaving.
     searched_at: Option<usize>,
+    /// Where in the table one may have news.
+    news_from: Option<usize>,
 }
 
 impl Departures {
@@ -70,7 +74,14 @@ impl Members {
     pub(crate) const MEMORY: MemoryNeeds = Numbered::<Member>::MEMORY.plus(Inbox::<u32>::memory(1));
 
     pub(crate) const fn new() -> Self {
-        Self { table: Numbered::new(), departures: None, leaving: None, pass: None, searched_at: None }
+        Self {
+            table: Numbered::new(),
+            departures: None,
+            leaving: None,
+            pass: None,
+            searched_at: None,
+            news_from: None,
+        }
     }
 
     pub(crate) fn of(control: &mut Control) -> Result<&mut Self, Error> {
@@ -89,7 +100,7 @@ impl Members {
         members.table.insert(
             &platform,
             number,
-            Member { stage: Stage::Drained, handle, hub, _keeps_alive: pair },
+            Member { stage: Stage::Drained, has_news: false, handle, hub, _keeps_alive: pair },
         )?;
         members.pass = members.pass.and(Some(0));
         departures.0.make_room(&platform, members.table.len());
@@ -106,17 +117,30 @@ impl Members {
     }
 
     pub(crate) fn note_receiving(&mut self, number: u32) {
-        self.set_stage(number, Stage::Receiving);
+        self.table.get(number).into_iter().for_each(|it| (it.stage, it.has_news) = (Stage::Receiving, false));
+    }
+
+    /// The next whose event has come since it was last given.
+    pub(super) fn next_drained(&mut self) -> Option<u32> {
+        while let Some(place) = self.news_from {
+            let found = self.table.at(place);
+            self.news_from = found.is_some().then_some(place + 1);
+            if let Some(Some((number, member))) = found
+                && core::mem::take(&mut member.has_news)
+            {
+                return Some(number);
+            }
+        }
+        None
     }
 
     /// The card raises the event whenever such a queue pair fails, also of its own accord.
     pub(crate) fn note_event(&mut self, entry: &EventEntry) {
         let event: WorkQueueEvent = zerocopy::transmute!(*entry.event_data());
         if entry.event_type() == EventType::LAST_REQUEST_REACHED
-            && let Some(stage @ (Stage::Receiving | Stage::Draining(_))) =
-                self.stage(event.qp_srq_n() & NUMBER_MASK)
+            && let Some(member) = self.table.get(event.qp_srq_n() & NUMBER_MASK)
         {
-            *stage = Stage::Drained;
+            (member.stage, member.has_news, self.news_from) = (Stage::Drained, true, Some(0));
         }
     }
 

@@ -5,6 +5,7 @@ pub(super) mod conduct;
 pub(super) mod config;
 pub(super) mod connect;
 pub(super) mod create;
+pub mod dynamic;
 pub(super) mod extended;
 mod hub;
 pub(super) mod life;

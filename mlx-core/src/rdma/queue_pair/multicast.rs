@@ -3,7 +3,9 @@
 use mlx_regs::queue_pair::{AttachToGroup, DetachFromGroup};
 use zerocopy::transmute;
 
+use super::untyped::Pair;
 use crate::device::{Control, Field, Id, Kind, Recovery, field};
+use crate::dma::Lease;
 use crate::ethernet::steering::admission;
 use crate::hal::Hal;
 use crate::rdma::{Datagram, Endpoint, Gid, QueuePair, RdmaError};
@@ -40,18 +42,7 @@ impl<H: Hal> Device<H> {
         queue_pair: &mut QueuePair<H, Datagram, T>,
         group: Gid,
     ) -> Result<(), Error> {
-        let (number, control) = (queue_pair.number(), self.control().await);
-        queue_pair.untyped.pair.check_changeable(control)?;
-        Error::require(control.info.general.max_qp_mcg() != 0, "multicast groups (max_qp_mcg)")?;
-        RdmaError::check_address(group.ip().is_multicast(), "the GID is not a group's")?;
-        let mut command = AttachToGroup::default();
-        *command.set_qpn(number).multicast_gid_mut() = group.0;
-        let found = find(control, number, group);
-        let membership = match found {
-            Some(membership) => membership,
-            None => control.create(&MEMBERSHIP, queue_pair.untyped.pair.claim(), &command).await?.id,
-        };
-        admission::pin(control, Endpoint::multicast(group, 0, 0).mac, membership, found.is_none()).await
+        join(self.control().await, &mut queue_pair.untyped.pair, group).await
     }
 
     /// Undoes [`join_multicast`](Self::join_multicast), if that was done.
@@ -60,10 +51,28 @@ impl<H: Hal> Device<H> {
         queue_pair: &mut QueuePair<H, Datagram, T>,
         group: Gid,
     ) -> Result<(), Error> {
-        let control = self.control().await;
-        queue_pair.untyped.pair.check_changeable(control)?;
-        let Some(membership) = find(control, queue_pair.number(), group) else { return Ok(()) };
-        control.destroy(membership).await?;
-        admission::renew_groups(control).await
+        leave(self.control().await, &mut queue_pair.untyped.pair, group).await
     }
+}
+
+pub(super) async fn join(control: &mut Control, pair: &mut Lease<Pair>, group: Gid) -> Result<(), Error> {
+    let number = pair.sends.number;
+    pair.check_changeable(control)?;
+    Error::require(control.info.general.max_qp_mcg() != 0, "multicast groups (max_qp_mcg)")?;
+    RdmaError::check_address(group.ip().is_multicast(), "the GID is not a group's")?;
+    let mut command = AttachToGroup::default();
+    *command.set_qpn(number).multicast_gid_mut() = group.0;
+    let found = find(control, number, group);
+    let membership = match found {
+        Some(membership) => membership,
+        None => control.create(&MEMBERSHIP, pair.claim(), &command).await?.id,
+    };
+    admission::pin(control, Endpoint::multicast(group, 0, 0).mac, membership, found.is_none()).await
+}
+
+pub(super) async fn leave(control: &mut Control, pair: &mut Lease<Pair>, group: Gid) -> Result<(), Error> {
+    pair.check_changeable(control)?;
+    let Some(membership) = find(control, pair.sends.number, group) else { return Ok(()) };
+    control.destroy(membership).await?;
+    admission::renew_groups(control).await
 }

@@ -124,6 +124,11 @@ impl<'a, S> Request<'a, S> {
             fenced: false,
             queue: None,
         };
+        Self::of(head, data)
+    }
+
+    #[inline(always)]
+    pub(super) fn of(head: Head<'a>, data: Data<'a>) -> Self {
         Self { head, data, service: PhantomData }
     }
 

@@ -22,7 +22,7 @@ use crate::rdma::{Buffer, Completion, RdmaError, Refused, Request, Span};
 use crate::{Error, MemoryNeeds, QueueError};
 
 /// The card keeps a read while it waits for the answer, and has 512 bytes for that.
-const MOST_READ_SEGMENTS: usize = 32;
+pub(super) const MOST_READ_SEGMENTS: usize = 32;
 /// Twice the longest request, which therefore fits behind any silent ones that have asked for no completion.
 pub(crate) const FEWEST_BLOCKS: usize = 32;
 
@@ -153,12 +153,17 @@ impl Sends {
             has_atomics: atomics.is_some(),
             platform: platform.clone(),
         };
-        Ok((sends, Sent { records: taker, implied: 0 }))
+        Ok((sends, Sent { records: taker, implied: 0, stops_at_failure: true }))
     }
 
     /// Has each request take room in a shared CQ, an entry for each of its blocks.
     pub(crate) fn take_room_in(&mut self, room: Shared<Room>) {
         (self.room, self.ahead) = (Some(room), 0);
+    }
+
+    /// Has it signal no request unasked, and take requests after a failure, for the card to flush.
+    pub(super) fn leave_to_caller(&mut self, sent: &mut Sent) {
+        (self.most_silent, sent.stops_at_failure) = (u32::MAX, false);
     }
 
     pub(crate) fn blocks(&self) -> usize {

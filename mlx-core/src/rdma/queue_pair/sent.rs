@@ -93,6 +93,7 @@ pub(crate) struct Sent {
     pub(super) records: Taker<Record, Common>,
     /// The blocks of silent requests that are to be retired one by one, before the request that the next CQE names.
     pub(super) implied: u32,
+    pub(super) stops_at_failure: bool,
 }
 
 impl Sent {
@@ -173,7 +174,9 @@ impl Sent {
             Kind::Atomic => Ok(Outcome::Fetched(self.fetched(counter).ok_or(corrupt)?)),
             _ => Ok(Outcome::Done),
         };
-        if let Err(Failure { syndrome, vendor_syndrome, .. }) = outcome {
+        if let Err(Failure { syndrome, vendor_syndrome, .. }) = outcome
+            && self.stops_at_failure
+        {
             self.stop(QueueError::Failed { syndrome, vendor_syndrome, request: counter });
         }
         Ok((self.retire(hal, ahead, outcome, !failed).ok_or(corrupt)?.1, true))

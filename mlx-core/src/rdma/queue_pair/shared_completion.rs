@@ -65,7 +65,7 @@ impl<'a> SharedCompletionConfig<'a> {
 #[doc(alias = "CQ")]
 pub struct SharedCompletionQueue<H: Hal> {
     pub(crate) poller: Poller,
-    hal: Platform<H>,
+    pub(super) hal: Platform<H>,
 }
 
 impl<H: Hal> SharedCompletionQueue<H> {

@@ -105,7 +105,7 @@ pub struct SharedReceiveQueue<H: Hal, S> {
     pub(crate) state: Lease<SharedReceives>,
     /// Its own CQ, if it has one.
     poller: Option<Poller>,
-    hal: Platform<H>,
+    pub(super) hal: Platform<H>,
     service: PhantomData<S>,
 }
 
@@ -148,7 +148,7 @@ impl<H: Hal, S> SharedReceiveQueue<H, S> {
         Ok(())
     }
 
-    fn poller(&self) -> Result<&Poller, QueueError> {
+    pub(super) fn poller(&self) -> Result<&Poller, QueueError> {
         self.poller.as_ref().ok_or(QueueError::CompletesElsewhere)
     }
 

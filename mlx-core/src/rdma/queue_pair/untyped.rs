@@ -166,7 +166,7 @@ impl Pair {
 
     /// Tells the card of the requests before `cursor`.
     #[inline(always)]
-    fn ring(&mut self, hal: &impl Hal, cursor: Cursor, alone: bool) {
+    pub(super) fn ring(&mut self, hal: &impl Hal, cursor: Cursor, alone: bool) {
         let last = cursor.last;
         self.sends.commit(cursor);
         let doorbell = last.as_bytes().first_chunk().map_or(0, |&bytes| u64::from_be_bytes(bytes));
