@@ -27,8 +27,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) struct Container(File);
 
 impl Iommu for Container {
-    fn map(&self, start: usize, length: usize, address: u64) -> Result<(), HalError> {
-        ioctl::map(&self.0, start, length, address).map_err(|error| match error {
+    fn map(&self, start: usize, length: usize, address: u64, writable: bool) -> Result<(), HalError> {
+        ioctl::map(&self.0, start, length, address, writable).map_err(|error| match error {
             Errno::NOMEM => HalError::Other {
                 what: "cannot lock more memory for the card. If the limit (memlock) is the cause, run: \
                        sudo prlimit --memlock=unlimited --pid $$",

@@ -19,7 +19,7 @@ const LARGEST_GROWTH: usize = 16 << 20;
 /// The IOMMU's page table.
 pub(crate) trait Iommu {
     /// Lets the card reach whole pages at `address`.
-    fn map(&self, start: usize, length: usize, address: u64) -> Result<(), HalError>;
+    fn map(&self, start: usize, length: usize, address: u64, writable: bool) -> Result<(), HalError>;
     /// Undoes one `map`, and says whether that worked.
     fn unmap(&self, address: u64, length: usize) -> bool;
 }
@@ -100,11 +100,19 @@ impl<I: Iommu> Heap<I> {
 
     /// Lets the card reach memory that was allocated elsewhere.
     pub(crate) fn map(&mut self, memory: NonNull<[u8]>) -> Result<DeviceAddress, HalError> {
+        self.map_with(memory, true)
+    }
+
+    pub(crate) fn map_with(
+        &mut self,
+        memory: NonNull<[u8]>,
+        writable: bool,
+    ) -> Result<DeviceAddress, HalError> {
         if let Some((index, offset)) = self.find(memory.cast()) {
             return Ok(DeviceAddress(self.chunks[index].address + offset as u64));
         }
         let pages = pages_of(memory);
-        let address = self.map_pages(pages.clone())?;
+        let address = self.map_pages(pages.clone(), writable)?;
         Ok(DeviceAddress(address + (memory.addr().get() - pages.start) as u64))
     }
 
@@ -122,7 +130,7 @@ impl<I: Iommu> Heap<I> {
     fn new_chunk(&mut self, length: usize) -> Result<Chunk, HalError> {
         let mapping = Mapping::memory(length).map_err(|_| HalError::OutOfMemory { available: None })?;
         let start = mapping.start().as_ptr().expose_provenance();
-        let address = self.map_pages(start..start + length)?;
+        let address = self.map_pages(start..start + length, true)?;
         let mut free_offsets = Ranges::default();
         free_offsets.give(0..length as u64);
         Ok(Chunk { mapping: ManuallyDrop::new(mapping), address, free_offsets, allocations: 0 })
@@ -135,12 +143,12 @@ impl<I: Iommu> Heap<I> {
     }
 
     /// The device address keeps the memory's offset within a huge page, so the IOMMU can use huge pages too.
-    fn map_pages(&mut self, pages: Range<usize>) -> Result<u64, HalError> {
+    fn map_pages(&mut self, pages: Range<usize>, writable: bool) -> Result<u64, HalError> {
         let offset = (pages.start % HUGE_PAGE) as u64;
         let span = offset + pages.len() as u64;
         let exhausted = HalError::Other { what: "the IOMMU has no addresses left", code: 0 };
         let base = self.free_addresses.take(span, HUGE_PAGE as u64).ok_or(exhausted)?;
-        let mapped = self.iommu.map(pages.start, pages.len(), base + offset);
+        let mapped = self.iommu.map(pages.start, pages.len(), base + offset, writable);
         self.free_addresses.give(base..base + if mapped.is_ok() { offset } else { span });
         mapped.map(|()| base + offset)
     }

@@ -117,8 +117,8 @@ fn address_ranges_in(reply: &[u8]) -> Option<Vec<Range<u64>>> {
 }
 
 /// Pins pages and lets the container's devices read and write them.
-pub(crate) fn map(container: &File, start: usize, length: usize, address: u64) -> Result<()> {
-    let flags = VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE;
+pub(crate) fn map(container: &File, start: usize, length: usize, address: u64, writable: bool) -> Result<()> {
+    let flags = VFIO_DMA_MAP_FLAG_READ | if writable { VFIO_DMA_MAP_FLAG_WRITE } else { 0 };
     let (start, length) = (start as u64, length as u64);
     exchange!(
         container,

@@ -134,6 +134,15 @@ impl Vfio {
         self.interrupts.get(usize::from(vector)).cloned()
     }
 
+    /// As [`Hal::map`], for memory that the card may only read. The process need not be able to write it either.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Hal::map`].
+    pub unsafe fn map_for_reading(&self, memory: NonNull<[u8]>) -> Result<DeviceAddress, HalError> {
+        self.membership.heap().map_with(memory, false)
+    }
+
     fn read_command(&self) -> Result<u16, HalError> {
         let mut bytes = [0; 2];
         let read = self.device.read_exact_at(&mut bytes, self.config_offset + COMMAND_REGISTER);

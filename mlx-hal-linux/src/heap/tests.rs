@@ -28,7 +28,7 @@ impl FakeIommu {
 }
 
 impl Iommu for &FakeIommu {
-    fn map(&self, start: usize, length: usize, address: u64) -> Result<(), HalError> {
+    fn map(&self, start: usize, length: usize, address: u64, _: bool) -> Result<(), HalError> {
         self.calls.set(self.calls.get() + 1);
         if self.limit.is_some_and(|limit| self.mapped() + length > limit) {
             return Err(REFUSAL);
