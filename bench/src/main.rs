@@ -4,6 +4,8 @@
 //! nanoseconds a packet, or under callgrind the number of packets that were counted.
 
 mod application;
+#[cfg(target_os = "linux")]
+mod c_verbs;
 mod lane;
 mod ledger;
 mod measure;
@@ -28,6 +30,8 @@ fn main() -> ExitCode {
     if arguments.is_empty() {
         WORKLOADS.iter().for_each(|workload| println!("{}", workload.name));
         verbs::WORKLOADS.iter().for_each(|workload| println!("{}", workload.name));
+        #[cfg(target_os = "linux")]
+        c_verbs::WORKLOADS.iter().for_each(|workload| println!("{}", workload.name));
         server::WORKLOADS.iter().for_each(|(name, _)| println!("{name}"));
         return ExitCode::SUCCESS;
     }
@@ -55,6 +59,12 @@ fn main() -> ExitCode {
         let figure = measure::run(&mut verbs);
         verbs.finish();
         println!("{figure:.2}");
+        return ExitCode::SUCCESS;
+    }
+    #[cfg(target_os = "linux")]
+    if let Some(workload) = c_verbs::WORKLOADS.into_iter().find(|workload| arguments == [workload.name]) {
+        let (_card, bus) = c_verbs::open();
+        println!("{:.2}", measure::run(&mut c_verbs::Verbs::new(workload, bus)));
         return ExitCode::SUCCESS;
     }
     let Some(workload) = WORKLOADS.iter().find(|workload| arguments == [workload.name]) else {

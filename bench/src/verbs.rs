@@ -31,8 +31,9 @@ use crate::measure::Measured;
 
 /// The requests in a step.
 pub(crate) const BURST: usize = 32;
-const REMOTE: RemoteRegion = RemoteRegion { address: 0x1_0000, length: 8 * BURST as u64, key: 0x1234 };
-const DEPTH: usize = 256;
+pub(crate) const REMOTE: RemoteRegion =
+    RemoteRegion { address: 0x1_0000, length: 8 * BURST as u64, key: 0x1234 };
+pub(crate) const DEPTH: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Work {
@@ -168,14 +169,21 @@ fn step_verbs_receive(Application { pair, posted, .. }: &mut Application) {
 pub(crate) struct Verbs {
     workload: Workload,
     application: Application,
+    responder: Responder,
+    device: Device<Interposer>,
+    card: Card,
+}
+
+/// Plays the card for the queue pair that was made last.
+pub(crate) struct Responder {
+    work: Work,
+    list: usize,
     ring: WorkRing,
     bus: Bus,
     /// Where the buffers are, and their key.
     buffers: (Vec<*const u8>, u32),
     done: u64,
     position: u16,
-    device: Device<Interposer>,
-    card: Card,
 }
 
 /// Opens a card on the model, which takes no further part once the queue pairs are connected.
@@ -211,16 +219,28 @@ impl Verbs {
         let ring = if work == Work::Receive { bus.queue_pair_receives() } else { bus.queue_pair().0 };
         let application = Application { pair, orders, posted: 0 };
         let buffers = (places, bus.memory_key());
-        let mut verbs =
-            Self { workload, application, ring, bus, buffers, done: 0, position: 0, device, card };
+        let mut responder = Responder { work, list: workload.list, ring, bus, buffers, done: 0, position: 0 };
         if work == Work::Receive {
-            verbs.deliver();
+            responder.deliver();
         }
-        verbs
+        Self { workload, application, responder, device, card }
     }
 
     pub(crate) fn finish(self) {
         self.device.close().wait(&mut self.card.delay()).unwrap();
+    }
+}
+
+impl Responder {
+    pub(crate) fn for_writes(bus: Bus, list: usize) -> Self {
+        let (work, ring) = (Work::Write, bus.queue_pair().0);
+        Self { work, list, ring, bus, buffers: (Vec::new(), 0), done: 0, position: 0 }
+    }
+
+    /// Checks each request or receive and the doorbell, and completes those that ask for it.
+    pub(crate) fn respond(&mut self) {
+        assert_eq!(self.ring.completions.unread(), 0);
+        if self.work == Work::Receive { self.deliver() } else { self.transmit() }
     }
 
     fn check_buffer(&self, slot: usize, data: DataSegment) {
@@ -255,7 +275,7 @@ impl Verbs {
             let expected = [0x80, 0, 0, length].into_iter().chain(self.done.to_ne_bytes()).chain(8..length);
             assert!(bytes.into_iter().take(4 + usize::from(length)).eq(expected));
         };
-        match self.workload.work {
+        match self.work {
             Work::Write => {
                 let remote: RemoteSegment = self.ring.segment(self.position, 1);
                 assert_eq!((remote.raddr(), remote.rkey()), (REMOTE.address + 8 * slot as u64, REMOTE.key));
@@ -276,8 +296,7 @@ impl Verbs {
     fn transmit(&mut self) {
         let mut control = ControlSegment::ZERO;
         for slot in 0..BURST {
-            let ((opcode, segments), signalled) =
-                (self.check_request(slot), (slot + 1) % self.workload.list == 0);
+            let ((opcode, segments), signalled) = (self.check_request(slot), (slot + 1) % self.list == 0);
             control.set_opcode(opcode).set_index(self.position).set_queue_number(self.ring.number);
             control.set_segments(segments).set_signalled(signalled);
             assert_eq!(self.ring.segment::<ControlSegment>(self.position, 0), control);
@@ -305,10 +324,8 @@ impl Measured for Verbs {
         (self.workload.step, &mut self.application)
     }
 
-    /// Checks each request or receive and the doorbell, and completes those that ask for it.
     fn respond(&mut self) {
-        assert_eq!(self.ring.completions.unread(), 0);
-        if self.workload.work == Work::Receive { self.deliver() } else { self.transmit() }
+        self.responder.respond();
     }
 }
 

@@ -51,6 +51,9 @@ pub(crate) struct Arguments {
     /// Cable the unpaired card to the Unix datagram socket at PATH, a frame a datagram. The card's own is PATH.card
     #[arg(long, value_name = "PATH", conflicts_with = "tap")]
     peer: Option<PathBuf>,
+    /// Join each pair of Ethernet cards as a switch would: a card's link does not depend on the other's driver
+    #[arg(long)]
+    switched: bool,
     /// Put this many more cards on the InfiniBand switch, which have no driver
     #[arg(long, value_name = "N", default_value_t = 0)]
     idle_cards: u8,
@@ -129,7 +132,9 @@ pub(crate) fn run(device: &DeviceName, arguments: &Arguments) -> Result<()> {
     let (mut switched, ethernet): (Vec<_>, Vec<_>) =
         cards.iter().cloned().partition(|card| card.profile().is_infiniband());
     let (pairs, unpaired) = ethernet.as_chunks();
-    pairs.iter().for_each(|[one, other]| one.connect(other));
+    for [one, other] in pairs {
+        if arguments.switched { peer::switch_between(one, other) } else { one.connect(other) }
+    }
     let idle =
         |_| Card::with_options(Profile::Cx4Infiniband, arguments.options().agent_answers_unaided(true));
     switched.extend((0..arguments.idle_cards).map(idle));

@@ -23,6 +23,20 @@ remote_ping -q
 fabric_pingpong 'verbs;ofi_rxm' rdm 300000
 fabric_pingpong verbs dgram 1000
 
+# cm_programs SERVER CLIENT [OPTION...]. These servers do not say when they listen, and refuse a client until then.
+cm_programs() {
+    serve "$1" "${@:3}"
+    { (eventually second timeout 30 "${@:2}" -s "${address[first]}") && wait $!; } || fail "$*: $(cat "$logs/server")"
+    passed "$*"
+}
+cm_programs ucmatose ucmatose -c 3 -m
+cm_programs udaddy udaddy
+cm_programs rdma_server rdma_client
+serve mckey -m 239.0.0.1 -b "${address[first]}"
+await has_said 'receiving data'
+connect mckey -m 239.0.0.1 -b "${address[second]}" -s
+passed mckey
+
 MLX_DEVICE=sim:cx5@1 remote_ping
 MLX_DEVICE=sim:cx4-ib pingpong rc --chk --size 9000
 MLX_DEVICE=sim:cx4-ib pingpong ud --chk --size 1000

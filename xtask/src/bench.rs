@@ -39,6 +39,8 @@ const COMPARED: &[(&str, &str)] = &[
     ("fwd_split", "dpdk_fwd_split"),
     ("verbs_1", "verbs_wr_1"),
     ("verbs_32", "verbs_wr_32"),
+    ("verbs_c_1", "verbs_wr_1"),
+    ("verbs_c_32", "verbs_wr_32"),
     ("verbs_inline_64", "verbs_wr_inline_64"),
     ("verbs_buffer", "verbs_wr_buffer"),
     ("verbs_receive", "verbs_ex_receive"),

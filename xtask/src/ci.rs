@@ -50,6 +50,10 @@ const RUNS: &[(&str, Step)] = &[
     ("seeds", crate::seeds::check),
     ("threads", threads),
     ("rdma-stress", rdma_stress),
+    ("verbs", crate::verbs::on_models),
+    ("verbs-suite", crate::verbs::suite),
+    ("verbs-mpi", crate::verbs::middleware),
+    ("verbs-vfio", crate::verbs::through_vfio),
     ("netns", crate::netns::check),
     ("tshark", crate::tshark::check),
     ("fabric", crate::fabric::check),
@@ -72,6 +76,9 @@ const ONLY_IN_FULL: &[&str] = &[
     "packing",
     "rules",
     "rdma-stress",
+    "verbs-suite",
+    "verbs-mpi",
+    "verbs-vfio",
 ];
 
 #[derive(clap::Args)]

@@ -18,7 +18,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use xshell::Shell;
 
-use self::cards::{Cards, Programs};
+use self::cards::{Cards, Programs, VERBS};
 use self::tree::Tree;
 use crate::process::{self, minutes, run_within};
 
@@ -29,7 +29,7 @@ const KERNEL_PARAMETERS: &str = "console=ttyS0 quiet panic=-1 intel_iommu=on mit
 #[derive(clap::Parser)]
 #[command(
     after_help = "The script finds the cards' PCI addresses in $CARD0, $CARD1 and so on, their profiles in \
-    $PROFILE0 and so on, the host's function of a DPU $CARD0 in $HOST0, the --file files in $IN, and a folder for its results in $OUT."
+    $PROFILE0 and so on, the host's function of a DPU $CARD0 in $HOST0, the --file files in $IN, the verbs library in $MLX_VERBS, and a folder for its results in $OUT."
 )]
 pub(crate) struct Arguments {
     /// Adds a modelled card. Ethernet ones are cabled in pairs, and InfiniBand ones to a switch.
@@ -87,7 +87,7 @@ impl Arguments {
     /// Bash that sets the script's variables and arguments.
     fn environment(&self) -> String {
         let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
-        let mut lines = vec!["export IN=/mnt/in/files".to_owned()];
+        let mut lines = vec![format!("export IN=/mnt/in/files MLX_VERBS=/mnt/in/bin/{VERBS}")];
         for (index, card) in self.cards.iter().enumerate() {
             let profile = card.split_once('@').map_or(&**card, |(profile, _seed)| profile);
             let (port, function) = self.place(index);

@@ -17,6 +17,7 @@ mod races;
 mod release;
 mod seeds;
 mod tshark;
+mod verbs;
 
 use std::process::ExitCode;
 

@@ -26,6 +26,11 @@ pub(crate) fn check(context: &Context) -> Result<Outcome> {
     )?;
     run_within(cmd!(shell, "{outside}/bin/mlx selftest"), minutes(5))?;
 
+    let manifest = paths::root().join("mlx-verbs/Cargo.toml");
+    crate::apt::install(shell, &["ibverbs-utils"])?;
+    let verbs = cmd!(shell, "cargo run --quiet --release --manifest-path {manifest} -- ibv_devinfo");
+    run_within(verbs.env("MLX_FABRIC", outside.join("fabric")), minutes(15))?;
+
     let block = |language: &str| {
         let start =
             readme.split_once(&format!("```{language}\n")).and_then(|(_, rest)| rest.split_once("```"));

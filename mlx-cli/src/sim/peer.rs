@@ -1,8 +1,8 @@
-//! A cable made of two Unix datagram sockets, for a peer that should need no root.
+//! Wires whose far end is always up: two Unix datagram sockets, for a peer that should need no root, and a switch.
 
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{fs, io, thread};
 
@@ -23,6 +23,25 @@ impl Wire for Cable {
         // As on any cable, a frame is lost if nobody takes it.
         let _ = self.socket.send_to(frame, &self.peer);
     }
+}
+
+/// With the frames on their way.
+struct SwitchTo(Card, Mutex<Vec<Vec<u8>>>);
+
+impl Wire for SwitchTo {
+    fn transmit(&self, frame: &[u8]) {
+        self.1.lock().unwrap_or_else(PoisonError::into_inner).push(frame.into());
+    }
+
+    fn flush(&self) {
+        let frames = std::mem::take(&mut *self.1.lock().unwrap_or_else(PoisonError::into_inner));
+        frames.iter().for_each(|frame| self.0.receive(frame));
+    }
+}
+
+pub(super) fn switch_between(one: &Card, other: &Card) {
+    one.plug(Arc::new(SwitchTo(other.clone(), Mutex::default())));
+    other.plug(Arc::new(SwitchTo(one.clone(), Mutex::default())));
 }
 
 /// The card's own socket file, which is removed on drop.

@@ -64,6 +64,11 @@ impl Entry<'_> {
     }
 
     #[inline(always)]
+    pub(crate) fn send_opcode(self) -> mlx_regs::work_request::SendOpcode {
+        mlx_regs::work_request::SendOpcode((self.slot.word::<0x38>() >> 24) as u8)
+    }
+
+    #[inline(always)]
     pub(crate) fn bytes(self) -> u32 {
         self.slot.word::<0x2c>()
     }

@@ -15,7 +15,7 @@ pub(super) struct Layout {
 }
 
 fn compiles(claims: &[String]) -> bool {
-    let mut source = String::from("#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n");
+    let mut source = String::from("#include <infiniband/mlx5dv.h>\n#include <rdma/rdma_cma.h>\n");
     claims.iter().for_each(|claim| writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap());
     let mut compiler =
         Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();

@@ -146,6 +146,13 @@ structures! {
         ..true
     }
 
+    struct mlx5dv_context {
+        version: u8,
+        flags: u64,
+        comp_mask: u64,
+        ..true
+    }
+
     struct ibv_gid_entry {
         gid: ibv_gid,
         gid_index: u32,

@@ -37,6 +37,12 @@ enum Data {
     Inline(Vec<u8>),
 }
 
+#[derive(Clone, Copy)]
+enum Borrowed<'a> {
+    Spans(&'a [ibv_sge]),
+    Inline(&'a [u8]),
+}
+
 impl Draft {
     pub(super) fn new(transport: Transport) -> Self {
         let is_connected = matches!(transport, Transport::Reliable | Transport::Unreliable);
@@ -82,14 +88,36 @@ impl Poster {
         Ok(())
     }
 
+    /// Stages the draft with its data, if it needs no address.
     #[inline(always)]
-    fn add_spans(&mut self, list: &[ibv_sge]) -> Result<()> {
-        let Draft { id, verb, flags, is_open: is_open @ true, is_connected: true, .. } = &mut self.draft
-        else {
-            return self.add(None, Some(Data::Spans(list.to_vec())));
-        };
-        *is_open = false;
-        Ok(self.pair.stage(&request(*id, *verb, Recipient::Peer, *flags), spans(list)?)?)
+    fn add_data(&mut self, data: Borrowed<'_>) -> Result<()> {
+        // The commonest verbs each get a copy, in which the WQE's layout is constant.
+        match self.draft {
+            Draft { is_open: true, is_connected: true, verb: Verb::Write(to), .. } => {
+                self.stage(Verb::Write(to), data)
+            }
+            Draft { is_open: true, is_connected: true, verb: Verb::Send, .. } => self.stage(Verb::Send, data),
+            _ => self.add_any_data(data),
+        }
+    }
+
+    #[inline(never)]
+    fn add_any_data(&mut self, data: Borrowed<'_>) -> Result<()> {
+        match data {
+            _ if self.draft.is_open && self.draft.is_connected => self.stage(self.draft.verb, data),
+            Borrowed::Spans(list) => self.add(None, Some(Data::Spans(list.to_vec()))),
+            Borrowed::Inline(bytes) => self.add(None, Some(Data::Inline(gather([bytes].into_iter())?))),
+        }
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn stage(&mut self, verb: Verb, data: Borrowed<'_>) -> Result<()> {
+        self.draft.is_open = false;
+        let request = request(self.draft.id, verb, Recipient::Peer, self.draft.flags);
+        Ok(match data {
+            Borrowed::Spans(list) => self.pair.stage(&request, spans(list)?)?,
+            Borrowed::Inline(bytes) => self.pair.stage_inline(&request, bytes)?,
+        })
     }
 }
 
@@ -117,11 +145,9 @@ fn begin(qp: &Qp, verb: Verb) {
 }
 
 extern "C" fn start(qp: &Qp) {
-    // SAFETY: a handle never moves, and this thread is then inside.
-    let Poster { pair, draft } = unsafe {
-        qp.poster.enter();
-        qp.poster.inside()
-    };
+    qp.poster.enter();
+    // SAFETY: this thread has just entered.
+    let Poster { pair, draft } = unsafe { qp.poster.inside() };
     pair.discard();
     if draft.is_open {
         draft.fail(INVALID);
@@ -195,15 +221,7 @@ unsafe extern "C" fn set_inline(qp: &Qp, first: *const u8, length: usize) {
     step(
         qp,
         #[inline(always)]
-        |poster| {
-            let Draft { id, verb, flags, is_open: is_open @ true, is_connected: true, .. } =
-                &mut poster.draft
-            else {
-                return poster.add(None, Some(Data::Inline(gather([bytes].into_iter())?)));
-            };
-            *is_open = false;
-            Ok(poster.pair.stage_inline(&request(*id, *verb, Recipient::Peer, *flags), bytes)?)
-        },
+        |poster| poster.add_data(Borrowed::Inline(bytes)),
     );
 }
 
@@ -214,12 +232,16 @@ unsafe extern "C" fn set_inline_list(qp: &Qp, count: usize, parts: *const ibv_da
 }
 
 extern "C" fn set_span(qp: &Qp, lkey: u32, addr: u64, length: u32) {
-    step(qp, |poster| poster.add_spans(&[ibv_sge { addr, length, lkey }]));
+    step(
+        qp,
+        #[inline(always)]
+        |poster| poster.add_data(Borrowed::Spans(&[ibv_sge { addr, length, lkey }])),
+    );
 }
 
 unsafe extern "C" fn set_span_list(qp: &Qp, count: usize, list: *const ibv_sge) {
     // SAFETY: it is the program's list.
-    step(qp, |poster| poster.add_spans(unsafe { array(list, count) }));
+    step(qp, |poster| poster.add_any_data(Borrowed::Spans(unsafe { array(list, count) })));
 }
 
 pub(super) fn functions() -> ibv_qp_ex {

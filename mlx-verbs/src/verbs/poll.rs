@@ -66,22 +66,31 @@ fn translate(ended: &WorkCompletion) -> ibv_wc {
 
 impl Cq {
     /// Writes the next completion, if there is one.
-    #[inline(never)]
+    #[inline(always)]
     fn take(&self, to: &mut ibv_wc) -> Result<bool> {
         quick(
             #[inline(always)]
-            || match patiently(
-                #[inline(always)]
-                || self.queue.poll_work(),
-            )? {
-                Some(ended) => {
-                    *to = translate(&ended);
-                    Ok(true)
-                }
-                None if self.has_extended.load(Ordering::Acquire) => self.take_extended(to),
-                None => Ok(false),
+            || {
+                let Some(ended) = self.queue.poll_sent() else { return self.take_any(to) };
+                *to = translate(&ended);
+                Ok(true)
             },
         )
+    }
+
+    #[inline(never)]
+    fn take_any(&self, to: &mut ibv_wc) -> Result<bool> {
+        match patiently(
+            #[inline(always)]
+            || self.queue.poll_work(),
+        )? {
+            Some(ended) => {
+                *to = translate(&ended);
+                Ok(true)
+            }
+            None if self.has_extended.load(Ordering::Acquire) => self.take_extended(to),
+            None => Ok(false),
+        }
     }
 
     #[cold]
@@ -98,6 +107,7 @@ impl Cq {
         Ok(false)
     }
 
+    #[inline(never)]
     fn note_empty(&self) {
         if let Some(model) = self.model {
             let _ = quick(|| {
@@ -142,8 +152,7 @@ extern "C" fn start_poll(cq: &Cq, mask: &u32) -> c_int {
     if *mask != 0 {
         return libc::EINVAL;
     }
-    // SAFETY: a handle never moves.
-    unsafe { cq.current.enter() };
+    cq.current.enter();
     let outcome = cq.advance();
     if outcome != 0 {
         cq.current.leave();

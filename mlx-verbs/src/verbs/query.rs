@@ -259,3 +259,10 @@ extern "C" fn ibv_get_pkey_index(context: &Context, port: u8, key: u16) -> c_int
     });
     found.map_err(Errno::raise).map_or(-1, |index| index as c_int)
 }
+
+/// It has none of the direct verbs' capabilities. perftest 25.01 asks every device, and gives up if the call fails.
+#[unsafe(no_mangle)]
+extern "C" fn mlx5dv_query_device(_: &Context, found: &mut mlx5dv_context) -> c_int {
+    *found = mlx5dv_context::default();
+    0
+}

@@ -18,7 +18,9 @@ use crate::process::wait;
 /// How long `mlx sim` may take to start, or to write its logs and end.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// `mlx` and the examples, freshly built.
+pub(super) const VERBS: &str = "libmlx_verbs.so";
+
+/// `mlx`, the examples and the verbs library, freshly built.
 pub(crate) struct Programs(Vec<PathBuf>);
 
 impl Programs {
@@ -28,11 +30,17 @@ impl Programs {
         let build =
             cmd!(shell, "cargo test --locked --no-run --workspace --test end_to_end --test on_models");
         let is_program = |path: &PathBuf| path.parent().is_some_and(|folder| !folder.ends_with("deps"));
-        Ok(Self(build_executables(build)?.into_iter().filter(is_program).collect()))
+        let mut programs = Self(build_executables(build)?.into_iter().filter(is_program).collect());
+        programs.0.push(programs.verbs()?);
+        Ok(programs)
     }
 
     pub(super) fn all(&self) -> &[PathBuf] {
         &self.0
+    }
+
+    pub(crate) fn verbs(&self) -> Result<PathBuf> {
+        Ok(self.mlx()?.with_file_name("deps").join(VERBS))
     }
 
     pub(crate) fn mlx(&self) -> Result<&PathBuf> {

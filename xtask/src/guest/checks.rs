@@ -186,7 +186,7 @@ fn profiles(context: &Context) -> &'static [&'static str] {
     if context.full { &ETHERNET_PROFILES } else { &ETHERNET_PROFILES[..1] }
 }
 
-fn run(context: &Context, script: &str, cards: &[&str], options: &[&str]) -> Result<()> {
+pub(crate) fn run(context: &Context, script: &str, cards: &[&str], options: &[&str]) -> Result<()> {
     let path = paths::root().join("xtask/guest").join(script);
     let mut words = vec!["guest", text(&path)?];
     words.extend(cards.iter().flat_map(|card| ["--card", card]).chain(options.iter().copied()));

@@ -38,6 +38,7 @@ pub(super) fn stage_script(folder: &Path, arguments: &Arguments) -> Result<()> {
     fs::write(folder.join("in/bin/dpu-helpers.sh"), include_str!("../../guest/dpu-helpers.sh"))?;
     fs::write(folder.join("in/bin/remote-ping.sh"), include_str!("../../guest/remote-ping.sh"))?;
     fs::write(folder.join("in/bin/roce-helpers.sh"), include_str!("../../guest/roce-helpers.sh"))?;
+    fs::write(folder.join("in/bin/verbs-programs.sh"), include_str!("../../guest/verbs-programs.sh"))?;
     for stream in ["out/stdout.log", "out/stderr.log"] {
         fs::write(folder.join(stream), "")?;
     }

@@ -519,6 +519,23 @@ impl Poller {
         }
     }
 
+    /// Retires the next entry only if it is a request's, has succeeded, and needs nothing more done. Returns what
+    /// `report` makes of the entry and the request's id.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn poll_sent<R>(&self, hal: &impl Hal, report: impl FnOnce(Entry<'_>, u64) -> R) -> Option<R> {
+        let hub = &*self.0.hub;
+        let mut state = hub.state.try_lock().filter(|_| !hub.has_leavers.load(Ordering::Relaxed))?;
+        let State { completions, members, counted: 0, .. } = &mut *state else { return None };
+        let entry = completions.ahead(hal, 0).filter(|entry| entry.is_of_send())?;
+        let number = entry.queue_pair();
+        let member = members.get(number).filter(|member| member.cookie().is_some())?;
+        let (completion, freed) = member.complete_plain(hal, entry, number)?;
+        let reported = report(entry, completion.id);
+        completions.pass(hal, entry.end());
+        hub.give_back(freed, 0);
+        Some(reported)
+    }
+
     pub(crate) async fn next(
         &self,
         hal: &impl Hal,

@@ -204,9 +204,14 @@ impl Sends {
         let refused = |error| Err(Refused { error, returned: None });
         // Each arm has its own copy of the rest, in which all that follows from its size is constant.
         let written = match data {
-            Data::Inline(bytes) if (1..=FIRST_INLINE).contains(&bytes.len()) => {
-                self.write(at, &head, kind, (1, bytes.len() as u64), |writer| writer.inline(bytes))
-            }
+            Data::Inline(bytes) if (1..=FIRST_INLINE).contains(&bytes.len()) => self.write(
+                at,
+                &head,
+                kind,
+                (1, bytes.len() as u64),
+                #[cfg_attr(not(debug_assertions), inline(always))]
+                |writer| writer.inline(bytes),
+            ),
             Data::Inline([]) => self.write(at, &head, kind, (0, 0), |_| {}),
             Data::Inline(bytes) => {
                 let (segments, count) = (writer::inline_segments(bytes), bytes.len() as u64);

@@ -67,7 +67,35 @@ pub struct WorkCompletion {
     pub sender: Sender,
 }
 
+impl WorkCompletion {
+    #[inline(always)]
+    fn of_request(id: u64, queue_pair: u32, opcode: SendOpcode, bytes: u32) -> Self {
+        let (work, length) = match opcode {
+            SendOpcode::RDMA_WRITE | SendOpcode::RDMA_WRITE_IMM => (Work::Write, 0),
+            SendOpcode::RDMA_READ => (Work::Read, bytes),
+            SendOpcode::ATOMIC_CS => (Work::CompareAndSwap, size_of::<u64>() as u32),
+            SendOpcode::ATOMIC_FA => (Work::FetchAndAdd, size_of::<u64>() as u32),
+            _ => (Work::Send, 0),
+        };
+        let sender = Sender::default();
+        Self { id, queue_pair, work, failure: None, length, immediate: None, invalidated: None, sender }
+    }
+}
+
 impl<H: Hal> SharedCompletionQueue<H> {
+    /// A short cut for what [`poll_work`](Self::poll_work) would return next, if that is a send, write or read that
+    /// has succeeded. `None` tells nothing.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn poll_sent(&self) -> Option<WorkCompletion> {
+        self.poller.poll_sent(
+            &*self.hal,
+            #[inline(always)]
+            |entry, id| {
+                WorkCompletion::of_request(id, entry.queue_pair(), entry.send_opcode(), entry.bytes())
+            },
+        )
+    }
+
     /// As [`poll`](Self::poll), for dynamic queue pairs. It is pending while another thread has the queue, so that
     /// `None` always means that the queue is empty.
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -101,20 +129,16 @@ impl Poller {
         else {
             return Poll::Ready(Ok(None));
         };
-        let mut ended = WorkCompletion {
-            id: completion.id,
-            queue_pair: completion.queue_pair,
-            work: Work::Send,
-            failure: None,
-            length: 0,
-            immediate: None,
-            invalidated: None,
-            sender: Sender::default(),
-        };
+        let mut ended = WorkCompletion::of_request(
+            completion.id,
+            completion.queue_pair,
+            entry.send_opcode(),
+            entry.byte_cnt(),
+        );
         match completion.outcome {
             Err(failure) => {
-                (ended.work, ended.failure) =
-                    (if failure.receive { Work::Received } else { Work::Send }, Some(failure));
+                ended.work = if failure.receive { Work::Received } else { Work::Send };
+                (ended.failure, ended.length) = (Some(failure), 0);
             }
             Ok(outcome @ (Outcome::Received(message) | Outcome::Written(message))) => {
                 ended.work =
@@ -129,15 +153,7 @@ impl Poller {
                     has_header: entry.grh() != 0,
                 };
             }
-            Ok(_) => {
-                (ended.work, ended.length) = match entry.send_opcode() {
-                    SendOpcode::RDMA_WRITE | SendOpcode::RDMA_WRITE_IMM => (Work::Write, 0),
-                    SendOpcode::RDMA_READ => (Work::Read, entry.byte_cnt()),
-                    SendOpcode::ATOMIC_CS => (Work::CompareAndSwap, size_of::<u64>() as u32),
-                    SendOpcode::ATOMIC_FA => (Work::FetchAndAdd, size_of::<u64>() as u32),
-                    _ => (Work::Send, 0),
-                };
-            }
+            Ok(_) => {}
         }
         Poll::Ready(Ok(Some(ended)))
     }

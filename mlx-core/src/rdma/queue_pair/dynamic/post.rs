@@ -127,13 +127,17 @@ impl<H: Hal> DynamicQueuePair<H> {
             Verb::Read(from) => (SendOpcode::RDMA_READ, 0, Target::Memory(from)),
             Verb::CompareAndSwap(..) | Verb::FetchAndAdd(..) => return Err(RdmaError::WrongService),
         };
-        let head = Head { opcode, immediate, target, id, signalled, solicited, fenced, queue: None };
+        // Each arm makes its own, so that the first keeps it out of memory.
+        let head = || Head { opcode, immediate, target, id, signalled, solicited, fenced, queue: None };
         match (self.transport, recipient) {
-            (Transport::Reliable, Recipient::Peer) => Request::<()>::of(head, data).by_layout(
+            (Transport::Reliable, Recipient::Peer) => Request::<()>::of(head(), data).by_layout(
                 #[inline(always)]
                 |request| self.push(request),
             ),
-            _ => self.stage_for_other_service(head, recipient, data),
+            _ => {
+                core::hint::cold_path();
+                self.stage_for_other_service(head(), recipient, data)
+            }
         }
     }
 
