@@ -55,6 +55,9 @@ pub(crate) struct Arguments {
     /// Keep a card's cable out while this folder has a file card0.unplugged, card1.unplugged...
     #[arg(long, value_name = "FOLDER")]
     cables: Option<PathBuf>,
+    /// Join each pair of Ethernet cards as a switch would: a card's link does not depend on the other's driver
+    #[arg(long)]
+    switched: bool,
     /// Put this many more cards on the InfiniBand switch, which have no driver
     #[arg(long, value_name = "N", default_value_t = 0)]
     idle_cards: u8,
@@ -132,7 +135,7 @@ pub(crate) fn run(device: &DeviceName, arguments: &Arguments) -> Result<()> {
     }
     let idle =
         |_| Card::with_options(Profile::Cx4Infiniband, arguments.options().agent_answers_unaided(true));
-    let (mut cables, unpaired) = Cables::lay(&cards, (0..arguments.idle_cards).map(idle));
+    let (mut cables, unpaired) = Cables::lay(&cards, (0..arguments.idle_cards).map(idle), arguments.switched);
     if let Some((name, card)) = arguments.tap.as_ref().zip(unpaired.as_ref()) {
         plug_tap(name, card)?;
     }

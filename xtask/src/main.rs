@@ -18,6 +18,7 @@ mod races;
 mod release;
 mod seeds;
 mod tshark;
+mod verbs;
 
 use std::process::ExitCode;
 

@@ -9,6 +9,8 @@ pub(super) const SWITCH_PORTS: u8 = 36;
 
 enum FarEnd {
     Card(Card),
+    /// Its link does not depend on the other card's driver.
+    SwitchedCard(Card),
     Switch(SwitchPort),
 }
 
@@ -29,7 +31,7 @@ pub(super) struct Cables {
 
 impl Cables {
     /// Cables the Ethernet cards in pairs, and the InfiniBand ones to a switch. Also gives the card that is left over.
-    pub(super) fn lay(cards: &[Card], idle: impl Iterator<Item = Card>) -> (Self, Option<Card>) {
+    pub(super) fn lay(cards: &[Card], idle: impl Iterator<Item = Card>, is_switched: bool) -> (Self, Option<Card>) {
         let (switched, ethernet): (Vec<_>, Vec<_>) = cards
             .iter()
             .cloned()
@@ -45,8 +47,9 @@ impl Cables {
             plugged: false,
             due: None,
         };
+        let far_end = if is_switched { FarEnd::SwitchedCard } else { FarEnd::Card };
         let direct =
-            pairs.iter().map(|[near, far]| cable(&near.1, FarEnd::Card(far.1.clone()), vec![near.0, far.0]));
+            pairs.iter().map(|[near, far]| cable(&near.1, far_end(far.1.clone()), vec![near.0, far.0]));
         let uplinks = switched.iter().zip(fabric.add_switch(SWITCH_PORTS));
         let uplinks = uplinks.map(|((number, card), port)| cable(card, FarEnd::Switch(port), vec![*number]));
         let mut cables = Self { cables: direct.chain(uplinks).collect(), fabric };
@@ -89,6 +92,8 @@ impl Cables {
             match (&cable.far_end, cable.plugged, wanted) {
                 (FarEnd::Card(far), false, true) => cable.card.connect(far),
                 (FarEnd::Switch(port), false, true) => self.fabric.attach(&cable.card, *port),
+                (FarEnd::SwitchedCard(far), false, true) => super::peer::switch_between(&cable.card, far),
+                (FarEnd::SwitchedCard(far), true, false) => [&cable.card, far].into_iter().for_each(Card::unplug),
                 (_, true, false) => cable.card.unplug(),
                 _ => {}
             }

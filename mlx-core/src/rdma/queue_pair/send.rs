@@ -23,7 +23,7 @@ use crate::rdma::{Buffer, Completion, RdmaError, Refused, Request, Span};
 use crate::{Error, MemoryNeeds, QueueError};
 
 /// The card keeps a read while it waits for the answer, and has 512 bytes for that.
-const MOST_READ_SEGMENTS: usize = 32;
+pub(super) const MOST_READ_SEGMENTS: usize = 32;
 /// Twice the longest request, which therefore fits behind any silent ones that have asked for no completion.
 pub(crate) const FEWEST_BLOCKS: usize = 32;
 
@@ -176,12 +176,17 @@ impl Sends {
             has_atomics: atomics.is_some(),
             platform: platform.clone(),
         };
-        Ok((sends, Sent { records: taker, implied: 0 }))
+        Ok((sends, Sent { records: taker, implied: 0, stops_at_failure: true }))
     }
 
     /// Has each request take room in a shared CQ, an entry for each of its blocks.
     pub(crate) fn take_room_in(&mut self, room: Shared<Room>) {
         (self.room, self.ahead) = (Some(room), 0);
+    }
+
+    /// Has it signal no request unasked, and take requests after a failure, for the card to flush.
+    pub(super) fn leave_to_caller(&mut self, sent: &mut Sent) {
+        (self.most_silent, sent.stops_at_failure) = (u32::MAX, false);
     }
 
     pub(crate) fn blocks(&self) -> usize {
@@ -222,9 +227,14 @@ impl Sends {
         let refused = |error| Err(Refused { error, returned: None });
         // Each arm has its own copy of the rest, in which all that follows from its size is constant.
         let written = match data {
-            Data::Inline(bytes) if (1..=FIRST_INLINE).contains(&bytes.len()) => {
-                self.write(at, &head, kind, (1, bytes.len() as u64), |writer| writer.inline(bytes))
-            }
+            Data::Inline(bytes) if (1..=FIRST_INLINE).contains(&bytes.len()) => self.write(
+                at,
+                &head,
+                kind,
+                (1, bytes.len() as u64),
+                #[cfg_attr(not(debug_assertions), inline(always))]
+                |writer| writer.inline(bytes),
+            ),
             Data::Inline([]) => self.write(at, &head, kind, (0, 0), |_| {}),
             Data::Inline(bytes) => {
                 let (segments, count) = (writer::inline_segments(bytes), bytes.len() as u64);
