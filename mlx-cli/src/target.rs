@@ -171,6 +171,9 @@ fn tell(event: TargetEvent) {
         TargetEvent::Denied { host, from } => {
             output::note(format_args!("refused {host} at {from}, which no --allow names"));
         }
+        TargetEvent::LostQueue { host, error } => {
+            output::note(format_args!("a queue of {host} has failed: {error}"))
+        }
         TargetEvent::Left { host, ending } => output::note(format_args!("{host} has left: {ending}")),
         _ => {}
     }

@@ -31,7 +31,11 @@ pub(super) struct Cables {
 
 impl Cables {
     /// Cables the Ethernet cards in pairs, and the InfiniBand ones to a switch. Also gives the card that is left over.
-    pub(super) fn lay(cards: &[Card], idle: impl Iterator<Item = Card>, is_switched: bool) -> (Self, Option<Card>) {
+    pub(super) fn lay(
+        cards: &[Card],
+        idle: impl Iterator<Item = Card>,
+        is_switched: bool,
+    ) -> (Self, Option<Card>) {
         let (switched, ethernet): (Vec<_>, Vec<_>) = cards
             .iter()
             .cloned()
@@ -93,7 +97,9 @@ impl Cables {
                 (FarEnd::Card(far), false, true) => cable.card.connect(far),
                 (FarEnd::Switch(port), false, true) => self.fabric.attach(&cable.card, *port),
                 (FarEnd::SwitchedCard(far), false, true) => super::peer::switch_between(&cable.card, far),
-                (FarEnd::SwitchedCard(far), true, false) => [&cable.card, far].into_iter().for_each(Card::unplug),
+                (FarEnd::SwitchedCard(far), true, false) => {
+                    [&cable.card, far].into_iter().for_each(Card::unplug)
+                }
                 (_, true, false) => cable.card.unplug(),
                 _ => {}
             }

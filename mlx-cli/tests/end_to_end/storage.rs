@@ -11,7 +11,9 @@ fn a_target_needs_hosts_and_blocks_and_keeps_its_file_to_itself() {
     let folder = Folder::with_input(&[7; 1000]);
     assert!(folder.run(TARGET, 2).errors.contains("--allow"));
     folder.run(&format!("{TARGET} --allow a --allow-any"), 2);
-    assert!(folder.run(&format!("{TARGET} --allow a --block-size 4096"), 1).errors.contains("less than a block"));
+    assert!(
+        folder.run(&format!("{TARGET} --allow a --block-size 4096"), 1).errors.contains("less than a block")
+    );
 
     let running = folder.start(&format!("{TARGET} --allow a --allow b"), |command| command);
     wait_until(|| folder.read(".stdout") == b"ready\n");

@@ -6,6 +6,8 @@
 mod initiator;
 mod name;
 #[cfg(feature = "nvme-target")]
+mod subsystem;
+#[cfg(feature = "nvme-target")]
 mod target;
 pub mod wire;
 
@@ -13,7 +15,10 @@ pub mod wire;
 pub use initiator::{Initiator, describe_namespace};
 pub use name::Nqn;
 #[cfg(feature = "nvme-target")]
-pub use target::{Ending, Hosts, Store, StoreError, Subsystem, Target, TargetConfig, TargetEvent};
+pub use {
+    subsystem::{Ending, Hosts, Store, StoreError, Subsystem, TargetConfig, TargetEvent},
+    target::Target,
+};
 
 /// The port that targets usually listen on.
 pub const PORT: u16 = 4420;

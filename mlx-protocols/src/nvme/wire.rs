@@ -62,6 +62,14 @@ pub mod subject {
     pub const CONTROLLER: u8 = 1;
     pub const ACTIVE_NAMESPACES: u8 = 2;
     pub const NAMESPACE_NAMES: u8 = 3;
+    pub const COMMAND_SET_LIMITS: u8 = 6;
+}
+
+pub mod log {
+    pub const ERRORS: u8 = 0x01;
+    pub const HEALTH: u8 = 0x02;
+    pub const FIRMWARE_SLOTS: u8 = 0x03;
+    pub const DISCOVERY: u8 = 0x70;
 }
 
 pub mod feature {
@@ -127,6 +135,18 @@ impl Submission {
     #[inline]
     pub fn words(&self) -> [u32; 6] {
         self.words.map(U32::get)
+    }
+
+    /// Whether its data goes to the controller.
+    #[inline]
+    pub fn takes_data(&self) -> bool {
+        self.fabrics_type().unwrap_or(self.opcode) & 1 != 0
+    }
+
+    /// Whether its data comes from there.
+    #[inline]
+    pub fn gives_data(&self) -> bool {
+        self.fabrics_type().unwrap_or(self.opcode) & 2 != 0
     }
 
     /// The type of a Fabrics command.
@@ -308,6 +328,8 @@ pub mod controller {
     pub const SERIAL: usize = 4;
     pub const MODEL: usize = 24;
     pub const FIRMWARE: usize = 64;
+    /// Those three are padded with spaces.
+    pub const TEXT_END: usize = 72;
     pub const SHARING: Field<u8> = at(76);
     /// The longest transfer, as a power of two of the smallest page; or 0 for no limit.
     pub const MDTS: Field<u8> = at(77);
@@ -315,7 +337,6 @@ pub mod controller {
     pub const VERSION: Field<u32> = at(80);
     pub const ATTRIBUTES: Field<u32> = at(96);
     pub const TYPE: Field<u8> = at(111);
-    pub const LAST_EVENT_REQUEST: Field<u8> = at(259);
     pub const FIRMWARE_SLOTS: Field<u8> = at(260);
     pub const LOG_ATTRIBUTES: Field<u8> = at(261);
     pub const KEEP_ALIVE_STEP: Field<u16> = at(320);
@@ -330,7 +351,19 @@ pub mod controller {
     pub const RESPONSE_CAPSULE: Field<u32> = at(1796);
     pub const MOST_DESCRIPTORS: Field<u8> = at(1803);
 
+    /// In `SHARING`.
+    pub const ONE_OF_SEVERAL: u8 = 1 << 1;
+    /// In `ATTRIBUTES`.
+    pub const LONG_HOST_IDS: u32 = 1;
+    /// In `TYPE`.
+    pub const IO: u8 = 1;
+    pub const DISCOVERY: u8 = 2;
+    /// In `FIRMWARE_SLOTS`.
+    pub const ONE_FIXED_SLOT: u8 = 0b11;
+    /// In `LOG_ATTRIBUTES`.
+    pub const LOG_OFFSETS: u8 = 1 << 2;
     /// In `SGLS`.
+    pub const PLAIN_SGLS: u32 = 1;
     pub const KEYED_SGLS: u32 = 1 << 2;
 }
 
@@ -357,4 +390,33 @@ pub mod namespace {
 
     /// The type of a UUID, in the list of a namespace's names.
     pub const UUID: u8 = 3;
+}
+
+/// The discovery log: a header and entries, all of one size.
+pub mod discovery {
+    use super::{Field, at};
+
+    pub const ENTRY_BYTES: usize = 1024;
+    /// In the header.
+    pub const ENTRIES: Field<u64> = at(8);
+
+    /// An entry starts with a byte each for the transport, the address's family and the kind of subsystem.
+    pub const RDMA: u8 = 1;
+    pub const IPV4: u8 = 1;
+    pub const IPV6: u8 = 2;
+    pub const NVM_SUBSYSTEM: u8 = 2;
+
+    pub const PORT_ID: Field<u16> = at(4);
+    pub const CONTROLLER: Field<u16> = at(6);
+    pub const ADMIN_ENTRIES: Field<u16> = at(8);
+    pub const SERVICE: usize = 32;
+    pub const SUBSYSTEM: usize = 256;
+    pub const ADDRESS: usize = 512;
+    /// A byte each for the QP's service, the provider and the connection manager.
+    pub const TRANSPORT: usize = 768;
+
+    pub const CONNECTED: u8 = 1;
+    pub const INFINIBAND: u8 = 2;
+    pub const ROCE_V2: u8 = 4;
+    pub const RDMA_CM: u8 = 1;
 }
