@@ -22,7 +22,9 @@ use mlx_sim::{Card, Options, Profile};
 use self::player::{Player, Sent};
 use crate::measure::{self, Measured};
 
-pub(crate) const WORKLOADS: &[(&str, fn() -> Box<dyn Row>)] = &[
+type NewRow = fn() -> Box<dyn Row>;
+
+pub(crate) const WORKLOADS: &[(&str, NewRow)] = &[
     ("nvme_target_read", nvme::target),
     ("nvme_read", nvme::initiator),
     ("srp_read", scsi::srp),

@@ -175,7 +175,7 @@ impl<H: Hal> Queue<H> {
 
     /// A write of no bytes needs no key, and fails if nobody acknowledges it.
     fn probe(&mut self) {
-        let request = Request::write(&[], RemoteRegion { address: 0, length: 0, key: 0 }).id(OWN_ID);
+        let request = Request::write(b"", RemoteRegion { address: 0, length: 0, key: 0 }).id(OWN_ID);
         if let Err(error) = self.link.pair().and_then(|pair| Ok(pair.post(request)?)) {
             self.link.fail(error);
         }

@@ -114,10 +114,11 @@ impl Poster {
     fn stage(&mut self, verb: Verb, data: Borrowed<'_>) -> Result<()> {
         self.draft.is_open = false;
         let request = request(self.draft.id, verb, Recipient::Peer, self.draft.flags);
-        Ok(match data {
+        match data {
             Borrowed::Spans(list) => self.pair.stage(&request, spans(list)?)?,
             Borrowed::Inline(bytes) => self.pair.stage_inline(&request, bytes)?,
-        })
+        }
+        Ok(())
     }
 }
 
