@@ -1,12 +1,12 @@
 //! Output files that never replace an input, and are never left half-written in silence.
 
-use std::fs::{self, File, Metadata, OpenOptions};
-use std::io::{self, BufWriter, Write};
+use std::fs::{self, File, Metadata, OpenOptions, TryLockError};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::interrupt::Interruptible;
 use crate::output;
@@ -81,6 +81,13 @@ pub(crate) fn is_standard_output(path: &Path) -> bool {
         || Identity::of_output(path).is_some_and(|it| Some(it) == Identity::of_output(Path::new("-")))
 }
 
+/// With `true`, opening a block device fails while it is mounted or another program has claimed it.
+pub(crate) fn claiming(is_claimed: bool) -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.custom_flags(if is_claimed { rustix::fs::OFlags::EXCL.bits().cast_signed() } else { 0 });
+    options
+}
+
 /// A file being written. Dropping it before [`finish`](Self::finish) tells the user what is left.
 pub(crate) struct OutputFile {
     path: PathBuf,
@@ -101,19 +108,23 @@ pub(crate) struct Overwriting {
     older: Option<File>,
     /// Its name, if it did not exist before.
     created: Option<PathBuf>,
+    /// The same file again, if it is a block device.
+    disk: Option<File>,
     begun: bool,
 }
 
 impl Overwriting {
     fn new(file: File) -> io::Result<Self> {
-        Ok(Self { file: Interruptible::new(file)?, older: None, created: None, begun: false })
+        Ok(Self { file: Interruptible::new(file)?, older: None, created: None, disk: None, begun: false })
     }
 
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
         let created = destination(path).filter(|_| !path.exists());
-        let file = OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
+        let is_disk = fs::metadata(path).is_ok_and(|metadata| metadata.file_type().is_block_device());
+        let file = claiming(is_disk).write(true).create(!is_disk).truncate(false).open(path)?;
         let older = file.metadata()?.is_file().then(|| file.try_clone()).transpose()?;
-        Ok(Self { older, created, ..Self::new(file)? })
+        let disk = is_disk.then(|| file.try_clone()).transpose()?;
+        Ok(Self { older, created, disk, ..Self::new(file)? })
     }
 
     fn begin(&mut self) -> io::Result<&mut Interruptible> {
@@ -143,6 +154,12 @@ impl OutputFile {
         }
         // Renaming would get round a file's write protection, and a missing folder should show before the work.
         let tried = Overwriting::open(path).with_context(|| cannot_write(path))?;
+        if let Some(Err(TryLockError::WouldBlock)) = tried.older.as_ref().map(File::try_lock) {
+            bail!(
+                "{}: another program has locked it, and would go on with the older file",
+                cannot_write(path)
+            );
+        }
         tried.created.map(fs::remove_file).transpose().with_context(|| cannot_write(path))?;
         let (draft, file) = create_draft(path, existing.as_ref()).with_context(|| cannot_write(path))?;
         Ok(Self::new(path, Some(draft), Overwriting::new(file)?))
@@ -189,6 +206,18 @@ impl OutputFile {
         written.and_then(|()| next(&mut self.writer)).with_context(|| cannot_write(&self.path))
     }
 
+    /// Fails if it is a block device of fewer bytes. Nothing has been written yet.
+    pub(crate) fn check_room(&self, bytes: u64) -> Result<()> {
+        let Some(mut disk) = self.writer.get_ref().disk.as_ref() else { return Ok(()) };
+        let size = disk.seek(SeekFrom::End(0))?;
+        ensure!(
+            bytes <= size,
+            "{bytes} bytes are to be written, and {} has only {size}",
+            self.path.display()
+        );
+        Ok(disk.rewind()?)
+    }
+
     pub(crate) fn has_records(&self) -> bool {
         self.worth_keeping
     }
@@ -220,6 +249,8 @@ impl OutputFile {
 
     fn complete(&mut self) -> Result<()> {
         self.flush()?;
+        let disk = self.writer.get_ref().disk.as_ref();
+        disk.map_or(Ok(()), File::sync_all).with_context(|| cannot_write(&self.path))?;
         if let Some(draft) = &self.draft {
             put_in_place(draft, &self.path).with_context(|| cannot_write(&self.path))?;
         }

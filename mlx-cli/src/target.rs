@@ -1,6 +1,6 @@
 //! `mlx target`: a file as an NVMe over Fabrics namespace.
 
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::PathBuf;
@@ -11,6 +11,7 @@ use mlx_core::hal::Hal;
 use mlx_protocols::nvme::{Hosts, Nqn, PORT, Store, StoreError, Target, TargetConfig, TargetEvent};
 
 use crate::device_name::DeviceName;
+use crate::output_file::claiming;
 use crate::platform::{self, Job, Platform};
 use crate::session::{Address, with_session};
 use crate::{interrupt, output};
@@ -58,7 +59,8 @@ impl FileStore {
     fn open(&Arguments { file: ref path, block_size, read_only, .. }: &Arguments) -> Result<Self> {
         let kind = fs::metadata(path)?.file_type();
         ensure!(kind.is_file() || kind.is_block_device(), "it is neither a file nor a block device");
-        let mut file = OpenOptions::new().read(true).write(!read_only).open(path)?;
+        let mut file =
+            claiming(kind.is_block_device() && !read_only).read(true).write(!read_only).open(path)?;
         match if read_only { file.try_lock_shared() } else { file.try_lock() } {
             Err(TryLockError::WouldBlock) => bail!("another program has locked it, such as another target"),
             locked => locked?,

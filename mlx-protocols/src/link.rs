@@ -9,7 +9,7 @@ use mlx_core::rdma::{
     Access, Buffer, Completion, Idle, Outcome, QueuePair, QueuePairConfig, Reliable, RemoteRegion, Request,
 };
 
-use crate::node::{Connection, Progress};
+use crate::node::{Connection, Progress, Realm};
 use crate::{Error, Incoming, Loan, Node, Remote};
 
 /// For finding the peer and its answer together. The connection manager repeats a request for 18 seconds.
@@ -49,6 +49,8 @@ pub struct Link<H: Hal> {
     pair: Option<QueuePair<H, Reliable>>,
     connection: Option<Connection>,
     failure: Option<Error>,
+    /// It outlasts connections, and so do the keys in it.
+    pub(crate) realm: Option<Realm>,
     /// Messages that came while [`take_back`](Self::take_back) waited.
     held: Deque<Completion, 4>,
 }
@@ -56,7 +58,7 @@ pub struct Link<H: Hal> {
 impl<H: Hal> Link<H> {
     /// A closed link.
     pub const fn new() -> Self {
-        Self { pair: None, connection: None, failure: None, held: Deque::new() }
+        Self { pair: None, connection: None, failure: None, realm: None, held: Deque::new() }
     }
 
     /// One that was connected step by step.
@@ -76,7 +78,7 @@ impl<H: Hal> Link<H> {
         self.close(node, drop).await;
         let deadline = node.now().saturating_add(CONNECT_PATIENCE);
         let mut route = node.find_route(remote, deadline).await?;
-        let mut idle = idle_pair(node, config).await?;
+        let mut idle = self.idle_pair(node, config).await?;
         route.mtu = route.mtu.min(idle.endpoint().mtu);
         let mut connection = node.ask(&idle, (remote, &route), data)?;
         loop {
@@ -93,7 +95,7 @@ impl<H: Hal> Link<H> {
                     while node.now() < resume {
                         node.pause().await?;
                     }
-                    if let Ok(other) = idle_pair(node, config).await {
+                    if let Ok(other) = self.idle_pair(node, config).await {
                         idle = other;
                     }
                     connection = node.ask(&idle, (remote, &route), data)?;
@@ -118,13 +120,24 @@ impl<H: Hal> Link<H> {
     ) -> Result<(), Error> {
         self.close(node, drop).await;
         let connection = incoming.connection;
-        let accepted = match idle_pair(node, config).await {
+        let accepted = match self.idle_pair(node, config).await {
             Ok(idle) => node.accept(connection, idle, data).await,
             Err(error) => Err(error),
         };
         self.pair = Some(accepted.inspect_err(|_| node.disconnect(connection))?);
         self.connection = Some(connection);
         Ok(())
+    }
+
+    async fn idle_pair(
+        &mut self,
+        node: &mut Node<'_, H>,
+        config: LinkConfig,
+    ) -> Result<QueuePair<H, Reliable, Idle>, Error> {
+        if self.realm.as_ref().is_none_or(|realm| realm.generation != node.generation()) {
+            self.realm = Some(node.create_realm().await?);
+        }
+        idle_pair(node, self.realm.as_ref(), config).await
     }
 
     /// Whether the peer has confirmed the connection, and it has not ended.
@@ -294,13 +307,14 @@ fn padded<const N: usize>(data: &[u8]) -> [u8; N] {
 
 pub(crate) async fn idle_pair<H: Hal>(
     node: &mut Node<'_, H>,
+    realm: Option<&Realm>,
     config: LinkConfig,
 ) -> Result<QueuePair<H, Reliable, Idle>, Error> {
     let settings = QueuePairConfig::reliable()
         .send_depth(config.send_depth)
         .receive_depth(config.receives)
         .receiver_retries(config.receiver_retries);
-    let mut idle = node.create_pair(settings).await?;
+    let mut idle = node.create_pair(realm, settings).await?;
     for buffer in node.device().create_buffers(config.receives, config.receive_bytes)? {
         idle.receive(OWN_ID, buffer)?;
     }

@@ -3,27 +3,29 @@
 use mlx_core::hal::Hal;
 use mlx_core::rdma::{Buffer, LoanKey};
 
-use crate::{Error, Node};
+use crate::{Error, Link, Node};
 
 /// A [`LoanKey`] that is made again when a lost connection or a recovery has ended it.
 #[derive(Debug, Default)]
 pub struct Loan {
     key: Option<LoanKey>,
-    generation: u32,
+    /// The serial number of its key's realm.
+    realm: u64,
 }
 
 impl Loan {
     /// One that has no key yet.
     pub const fn new() -> Self {
-        Self { key: None, generation: 0 }
+        Self { key: None, realm: 0 }
     }
 
-    /// Makes the key, unless it has one that works. Call it after connecting, and [`reclaim`](Self::reclaim) before that.
-    pub async fn prepare<H: Hal>(&mut self, node: &mut Node<'_, H>) -> Result<(), Error> {
-        if self.key.is_none() || self.generation != node.generation() {
-            let (device, domain) = node.domain()?;
-            self.key = Some(device.create_loan_key(domain).await?);
-            self.generation = node.generation();
+    /// Makes a key that only the peer of `link` can use, unless it has one. Call it after connecting, and
+    /// [`reclaim`](Self::reclaim) before that.
+    pub async fn prepare<H: Hal>(&mut self, node: &mut Node<'_, H>, link: &Link<H>) -> Result<(), Error> {
+        let realm = link.realm.as_ref().ok_or(Error::Disconnected)?;
+        if self.key.is_none() || self.realm != realm.serial {
+            self.key = Some(node.device().create_loan_key(&realm.domain).await?);
+            self.realm = realm.serial;
         }
         Ok(())
     }

@@ -116,12 +116,20 @@ pub(crate) enum Progress {
     Ended,
 }
 
+/// A PD of one link's own, so that no peer can use a key that was lent to another.
+pub(crate) struct Realm {
+    pub(crate) domain: Domain,
+    pub(crate) serial: u64,
+    pub(crate) generation: u32,
+}
+
 /// All that a recovery ends.
 struct Parts<H: Hal> {
     ipoib: Option<Ipoib<H>>,
     management: Management<H>,
     /// On InfiniBand each queue pair takes its own, since a subnet manager may change it.
     address: Option<LocalAddress>,
+    /// For queue pairs that nothing is lent through.
     domain: Domain,
 }
 
@@ -143,6 +151,7 @@ pub struct Node<'d, H: Hal> {
     requests: Deque<Incoming, 8>,
     notices: Deque<Notice, 4>,
     last_port: u16,
+    realms: u64,
 }
 
 impl<'d, H: Hal> Node<'d, H> {
@@ -172,6 +181,7 @@ impl<'d, H: Hal> Node<'d, H> {
             listening: Vec::new(),
             requests: Deque::new(),
             notices: Deque::new(),
+            realms: 0,
         };
         node.serve().await?;
         Ok(node)
@@ -182,6 +192,10 @@ impl<'d, H: Hal> Node<'d, H> {
     /// It fails only if the card has, and cannot be recovered. A later call tries again.
     pub async fn serve(&mut self) -> Result<(), Error> {
         self.take_device_events();
+        // Whoever met the timeout may have had nobody to tell, and only a reset takes the command back.
+        if let Err(timeout @ mlx_core::Error::Timeout { .. }) = self.device.settle().await {
+            self.failure.get_or_insert(timeout);
+        }
         if let Some(failure) = self.failure {
             self.stop(failure);
             match self.device.recover().await {
@@ -351,10 +365,6 @@ impl<'d, H: Hal> Node<'d, H> {
             self.requests.clear();
             self.note(Notice::Restarted(cause));
         }
-        // Only a reset takes back a command that firmware has left unanswered.
-        if let mlx_core::Error::Timeout { .. } = cause {
-            self.failure.get_or_insert(cause);
-        }
     }
 
     async fn build(&mut self) -> Result<Parts<H>, mlx_core::Error> {
@@ -392,11 +402,17 @@ impl<'d, H: Hal> Node<'d, H> {
             }
             ipoib.serve(self.device, management).await?;
         }
-        // Further requests wait in the connection manager.
-        while !self.requests.is_full()
+        // Further requests wait in the connection manager, unless nobody has taken one since the last call: they would
+        // hold up the events of every connection.
+        let is_neglected = self.requests.is_full();
+        while (is_neglected || !self.requests.is_full())
             && let Some((id, event)) = management.next_event()
         {
             let progress = match event {
+                ConnectionEvent::Requested { .. } if is_neglected => {
+                    management.reject(id, &[])?;
+                    continue;
+                }
                 ConnectionEvent::Requested { from, to, gid, .. } => {
                     let connection = Connection { id, generation: self.generation };
                     let _ = self.requests.push_back(Incoming { from, to, gid, connection });
@@ -425,12 +441,18 @@ impl<'d, H: Hal> Node<'d, H> {
 
 /// What links and loans are made with.
 impl<H: Hal> Node<'_, H> {
-    pub(crate) fn domain(&mut self) -> Result<(&mut Device<H>, &Domain), Error> {
-        Ok((self.device, &self.parts.as_ref().ok_or(Error::Restarted)?.domain))
+    pub(crate) async fn create_realm(&mut self) -> Result<Realm, Error> {
+        self.realms += 1;
+        Ok(Realm {
+            domain: self.device.create_domain().await?,
+            serial: self.realms,
+            generation: self.generation,
+        })
     }
 
     pub(crate) async fn create_pair(
         &mut self,
+        realm: Option<&Realm>,
         config: QueuePairConfig<'static, Reliable>,
     ) -> Result<QueuePair<H, Reliable, Idle>, Error> {
         let Parts { domain, address, .. } = self.parts.as_ref().ok_or(Error::Restarted)?;
@@ -443,7 +465,10 @@ impl<H: Hal> Node<'_, H> {
             }
         };
         let config = self.events.iter().fold(config, QueuePairConfig::notify);
-        Ok(self.device.create_queue_pair(domain, address, config).await?)
+        Ok(self
+            .device
+            .create_queue_pair(realm.map_or(domain, |realm| &realm.domain), address, config)
+            .await?)
     }
 
     /// Serves until the way to `remote` is known.

@@ -7,6 +7,8 @@ set -euo pipefail
 
 on_two_models
 describes_device first
+cc -Wall -Wextra -Werror -o "$logs/corners" "$(dirname "$0")/verbs_corners.c" -libverbs -lrdmacm -pthread
+first timeout 60 "$logs/corners"
 if [[ ${1-} == short ]]; then
     pingpong rc --chk --size 70000 --events
     remote_ping

@@ -11,7 +11,7 @@ mod url;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{Seek, SeekFrom};
+use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -158,6 +158,9 @@ struct Job<'a> {
 impl Job<'_> {
     /// Shows progress from now on.
     fn start(&mut self, total_bytes: u64) -> Result<()> {
+        if let Local::Sink(file) = &self.local {
+            file.check_room(total_bytes)?;
+        }
         self.progress =
             output::progress(Some(total_bytes), "{bytes} of {total_bytes}, {bytes_per_sec}, {eta} left")?;
         self.started = Instant::now();
@@ -181,6 +184,8 @@ pub(crate) fn run(device: DeviceName, arguments: &Arguments) -> Result<()> {
             (place, source.with_context(|| format!("cannot read {}", path.display()))?, false)
         }
         (End::Remote(place), End::File(path)) => {
+            let is_shown = is_standard_output(path) && io::stdout().is_terminal();
+            ensure!(!is_shown, "standard output is a terminal: redirect it, or name a file");
             (place, Local::Sink(OutputFile::whole_or_not_at_all(path)?), is_standard_output(path))
         }
         _ => crate::Arguments::command()

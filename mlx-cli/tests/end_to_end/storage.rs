@@ -20,6 +20,7 @@ fn a_target_needs_hosts_and_blocks_and_keeps_its_file_to_itself() {
     let other = Folder::new();
     std::fs::hard_link(folder.path("in"), other.path("in")).unwrap();
     assert!(other.run(&format!("{TARGET} --allow-any"), 1).errors.contains("has locked it"));
+    assert!(other.run("copy nvme://192.0.2.1/a/1 in --ip 192.0.2.2/24", 1).errors.contains("has locked it"));
     running.signal(Signal::TERM);
     assert!(running.expect(0).errors.contains("the last 488 bytes"));
     assert_eq!(folder.read("in"), [7; 1000]);

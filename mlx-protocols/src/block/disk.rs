@@ -285,7 +285,7 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
             if is_again && !geometry.continues(&self.queue.geometry) {
                 return Err(Error::Changed);
             }
-            self.queue.start(node, geometry).await
+            self.queue.start(node, &self.link, geometry).await
         }
         .await;
         if outcome.is_err() {

@@ -342,10 +342,14 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         if closed.is_some() && !(slot.is_lent && closed == Some(slot.loan.key()?.remote().key)) {
             return Err(WRONG_KEY);
         }
-        slot.phase = Phase::Closing;
+        slot.enter(Phase::Closing);
         self.room += 1;
         if let Some((error, next)) = failure {
             (slot.error, slot.next) = (Some(error), next);
+            // A target may report only once that it could not write its cache back.
+            if next == Next::Finish && matches!(slot.action, Action::Flush | Action::DurableWrite) {
+                self.doubt_cache();
+            }
         } else {
             (slot.error, slot.next) = (None, Next::Finish);
             if slot.action != Action::Read {
@@ -476,10 +480,11 @@ impl<const DEPTH: usize> Queue<DEPTH> {
     pub(super) async fn start<H: Hal>(
         &mut self,
         node: &mut Node<'_, H>,
+        link: &Link<H>,
         geometry: Geometry,
     ) -> Result<(), Error> {
         for slot in &mut self.slots {
-            slot.loan.prepare(node).await?;
+            slot.loan.prepare(node, link).await?;
         }
         (self.geometry, self.room) = (geometry, geometry.depth);
         // The target may take less than it did.

@@ -260,7 +260,7 @@ impl<H: Hal, const DEPTH: usize> Client<H, DEPTH> {
 
     async fn connect(&mut self, node: &mut Node<'_, H>) -> Result<(), Error> {
         self.session.open(node).await?;
-        self.queue.start(node).await
+        self.queue.start(node, &self.session.link).await
     }
 
     async fn reconnect(&mut self, node: &mut Node<'_, H>) -> Result<(), Error> {

@@ -45,6 +45,8 @@ struct Task {
     cached_under: Option<u64>,
     /// For a commit, how many cached writes had ended when it was sent.
     covers: u64,
+    /// For a commit, whether another has found writes lost that this one stands for too.
+    is_void: bool,
     phase: Phase,
     /// When `watch` first saw it in this phase, and when it first saw it held up.
     since: Option<Duration>,
@@ -78,7 +80,10 @@ impl Task {
                 }
                 Ok(self.moved == self.length)
             }
-            Action::Commit => uncommitted.commit(&self.file, results.commit()?, self.covers).map(|()| true),
+            Action::Commit => {
+                uncommitted.commit(&self.file, results.commit()?, self.covers)?;
+                if self.is_void { Err(Error::Unflushed) } else { Ok(true) }
+            }
         }
     }
 }
@@ -164,6 +169,7 @@ impl<const DEPTH: usize> Queue<DEPTH> {
             chunk: RemoteRegion { address: 0, length: 0, key: 0 },
             cached_under: None,
             covers: 0,
+            is_void: false,
             phase: Phase::Waiting,
             since: None,
             held_up_since: None,
@@ -301,6 +307,12 @@ impl<const DEPTH: usize> Queue<DEPTH> {
             }
             Err(error @ Error::Protocol(_)) => return Err(error),
             Err(error) if status::is_passing(error) => task.enter(Phase::PutOff(error)),
+            Err(Error::Unflushed) if !task.is_void => {
+                let file = task.file.clone();
+                let tasks = self.places.iter_mut().filter_map(|place| place.task.as_mut());
+                tasks.filter(|task| task.file == file).for_each(|task| task.is_void = true);
+                self.close(index, Err(Error::Unflushed), link);
+            }
             result => self.close(index, result.map(drop), link),
         }
         Ok(())
@@ -353,6 +365,11 @@ impl<const DEPTH: usize> Queue<DEPTH> {
             if task.is_lent && !matches!(task.phase, Phase::Ended(_)) {
                 task.buffer = loan.reclaim(node).await;
                 task.is_lent = task.buffer.is_none();
+                // An earlier call was dropped while it had the key.
+                if task.is_lent && loan.key().is_err() {
+                    self.end(index, Err(Error::Disconnected));
+                    continue;
+                }
                 has_all &= !task.is_lent;
             }
             if let (Phase::Closing(result), false) = (task.phase, task.is_lent) {
@@ -374,9 +391,13 @@ impl<const DEPTH: usize> Queue<DEPTH> {
     }
 
     /// With a new connection: everything that has not ended is to be sent.
-    pub(super) async fn start<H: Hal>(&mut self, node: &mut Node<'_, H>) -> Result<(), Error> {
+    pub(super) async fn start<H: Hal>(
+        &mut self,
+        node: &mut Node<'_, H>,
+        link: &Link<H>,
+    ) -> Result<(), Error> {
         for place in &mut self.places {
-            place.loan.prepare(node).await?;
+            place.loan.prepare(node, link).await?;
         }
         self.waiting.clear();
         for index in Self::INDICES {

@@ -96,9 +96,11 @@ impl<H: Hal, const DEPTH: usize> Session<H, DEPTH> {
 
     /// Returns `false` if the server takes this incarnation for one that it knows, as a clock that starts at 0 can cause.
     async fn create(&mut self, node: &mut Node<'_, H>) -> Result<bool, Error> {
-        let mut owner = heapless::String::<128>::new();
-        // The GID tells hosts in different networks apart. It all fits.
-        let _ = write!(owner, "mlx {} {} {}", node.ip(), node.gid(), self.instance);
+        let mut owner = heapless::String::<160>::new();
+        // The GID tells hosts in different networks apart. A server refuses one user the name that another
+        // has left behind. It all fits.
+        let (user, group) = (self.config.user, self.config.group);
+        let _ = write!(owner, "mlx {} {} {} {user}:{group}", node.ip(), node.gid(), self.instance);
         self.incarnation = self.incarnation.wrapping_add(1);
         let call = Call::ExchangeId { owner: owner.as_bytes(), incarnation: self.incarnation };
         let record = self.exchange(node, &call, |results| results.exchange_id()).await?;

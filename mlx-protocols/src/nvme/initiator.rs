@@ -188,7 +188,7 @@ impl Exchanges {
     ) -> Result<(Response, Option<Buffer>), Error> {
         let has_data = data.is_some();
         if let Some((buffer, access)) = data {
-            self.loan.prepare(node).await?;
+            self.loan.prepare(node, link).await?;
             command = command.with_data(link.lend(&mut self.loan, buffer, access)?);
         }
         self.send(link, command)?;
@@ -363,9 +363,11 @@ fn check(response: &Response) -> Result<(), Error> {
     if response.status() == Status::SUCCESS { Ok(()) } else { Err(failure(response.status())) }
 }
 
-/// Whether the command was aborted or interrupted, or the namespace or the path to it is not ready yet.
+/// Whether the command was aborted or interrupted, the target was short of something, or the namespace or the path to it is
+/// not ready yet.
 fn is_passing(response: &Response) -> bool {
-    !response.is_final() && matches!(response.status().0, 0x07 | 0x08 | 0x21 | 0x82 | 0x302..=0x3ff)
+    !response.is_final()
+        && matches!(response.status().0, 0x04 | 0x06..=0x08 | 0x21 | 0x82 | 0x300 | 0x302..=0x3ff)
 }
 
 fn explain_refusal(error: Error) -> Error {

@@ -1,5 +1,7 @@
 //! A subsystem on RDMA: a link for each of its queues, and the transfers of their data.
 
+use core::time::Duration;
+
 use heapless::{Deque, Vec};
 use mlx_core::hal::Hal;
 use mlx_core::rdma::{Buffer, Completion, Outcome, RemoteRegion, Request};
@@ -15,6 +17,8 @@ use crate::{Error, Incoming, Link, LinkConfig, Node};
 const FETCH_ID: u64 = 0;
 /// After so many completions the next queue has its turn.
 const TURN: usize = 4 * MOST_ENTRIES as usize;
+/// A longer poll is the store's doing, and Keep Alives may have waited for it.
+const STALL: Duration = Duration::from_millis(100);
 /// A command takes two blocks, and half of the ring can stay taken. The rest allows for late acknowledgements.
 const BLOCKS_AN_ENTRY: usize = 6;
 
@@ -50,10 +54,13 @@ impl<'a, H: Hal, S: Store, const QUEUES: usize> Target<'a, H, S, QUEUES> {
 
     /// Serves the node, [polls](Self::poll), and makes and ends connections. It fails only if the node does.
     pub async fn serve(&mut self, node: &mut Node<'_, H>) -> Result<(), Error> {
-        // Before the poll, so that the time which the store takes is not held against a host.
-        let now = node.now();
         node.serve().await?;
+        let before = node.now();
         self.poll();
+        let now = node.now();
+        if now.saturating_sub(before) > STALL {
+            self.subsystem.excuse(now - before);
+        }
         for (place, queue) in self.queues.iter_mut().enumerate().filter(|(_, queue)| queue.is_open) {
             if let Some(share) = self.subsystem.share(place).filter(|_| !queue.has_share) {
                 queue.has_share = true;
@@ -81,10 +88,15 @@ impl<'a, H: Hal, S: Store, const QUEUES: usize> Target<'a, H, S, QUEUES> {
     #[inline]
     pub fn poll(&mut self) {
         for (place, queue) in self.queues.iter_mut().enumerate().filter(|(_, queue)| queue.is_open) {
+            // A flush is slow and ends the turn, since Linux waits only 5 s for the answer to a Keep Alive.
+            let flushes = self.subsystem.flushes();
             for _ in 0..TURN {
                 let Some(completion) = queue.link.poll() else { break };
                 if let Err(error) = queue.complete(completion, place, &mut self.subsystem) {
                     queue.link.fail(error);
+                }
+                if self.subsystem.flushes() != flushes {
+                    break;
                 }
             }
         }
@@ -118,7 +130,7 @@ impl<'a, H: Hal, S: Store, const QUEUES: usize> Target<'a, H, S, QUEUES> {
     /// Fails with the reason for a refusal.
     async fn accept(&mut self, node: &mut Node<'_, H>, incoming: Incoming) -> Result<(), u16> {
         let request = self.subsystem.check_request(node.request_data(&incoming))?;
-        let place = self.subsystem.find_place().ok_or(refusal::NO_RESOURCES)?;
+        let place = self.subsystem.find_place(incoming.gid).ok_or(refusal::NO_RESOURCES)?;
         let queue = self.queues.get_mut(place).ok_or(refusal::NO_RESOURCES)?;
         queue.close(node).await;
         self.subsystem.open(place, &request, incoming.gid, node.now());

@@ -355,6 +355,7 @@ pub mod controller {
     pub const ONE_OF_SEVERAL: u8 = 1 << 1;
     /// In `ATTRIBUTES`.
     pub const LONG_HOST_IDS: u32 = 1;
+    pub const TRAFFIC_KEEPS_ALIVE: u32 = 1 << 6;
     /// In `TYPE`.
     pub const IO: u8 = 1;
     pub const DISCOVERY: u8 = 2;

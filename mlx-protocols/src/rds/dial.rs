@@ -43,7 +43,7 @@ impl<H: Hal> Dial<H> {
         let (idle, mut route) = match self.asked.take() {
             // With a deadline that has passed, it does not wait.
             None => match node.find_route(&remote, Duration::ZERO).await {
-                Ok(route) => (idle_pair(node, size).await?, route),
+                Ok(route) => (idle_pair(node, None, size).await?, route),
                 Err(error) => return if is_late { Err(error) } else { Ok(None) },
             },
             Some((idle, route, connection)) => match node.progress(connection)? {

@@ -65,7 +65,7 @@ pub(crate) async fn examine<H: Hal>(
     const WHAT: &str = "the inquiry about the disk";
     let deadline = node.now() + limits.timeout;
     let (mut survey, mut loan, mut buffer) = (Survey::new(), Loan::new(), node.buffer(LONGEST_ANSWER)?);
-    loan.prepare(node).await?;
+    loan.prepare(node, link).await?;
     let mut tag = 0_u16;
     while let Some((cdb, length)) = survey.question() {
         tag = (tag + 1) % u16::MAX;

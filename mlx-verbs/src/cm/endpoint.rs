@@ -33,9 +33,8 @@ impl Id {
         }
     }
 
-    fn next_request(&self) -> Result<*const Self> {
-        ensure(self.is_synchronous.get(), INVALID)?;
-        self.complete()?;
+    /// After [`complete`](Self::complete).
+    fn take_request(&self) -> Result<*const Self> {
         // SAFETY: `complete` has left an event there. A request has a new id, and the attributes are the program's.
         unsafe {
             let &rdma_cm_event { event, id, .. } = &*self.c.event.get();
@@ -86,6 +85,8 @@ unsafe extern "C" fn rdma_destroy_ep(id: *const Id) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_get_request(listener: &Id, to: &mut *const Id) -> c_int {
-    status(|| listener.next_request().map(|id| *to = id))
+extern "C-unwind" fn rdma_get_request(listener: &Id, to: &mut *const Id) -> c_int {
+    // Servers end their accepting thread by cancelling it here.
+    let waited = ensure(listener.is_synchronous.get(), INVALID).and_then(|()| listener.complete());
+    status(|| waited.and_then(|()| listener.take_request()).map(|id| *to = id))
 }

@@ -42,8 +42,12 @@ impl EventChannel {
             event.owner.unacknowledged.add();
             Box::into_raw(event)
         })?;
-        // SAFETY: the event is this thread's alone.
-        guarded(|| unsafe { &mut *event }.prepare()).map(|()| event.cast())
+        // SAFETY: the event is this thread's alone. Only a request can fail, whose id the program has not seen.
+        guarded(|| unsafe {
+            (*event).prepare().map(|()| event.cast()).inspect_err(|_| {
+                let _ = Id::destroy((*event).id.pointer()).and(acknowledge(event.cast()));
+            })
+        })
     }
 }
 

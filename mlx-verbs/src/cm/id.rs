@@ -174,7 +174,7 @@ impl Id {
         let _none = unsafe { acknowledge(self.c.event.replace(ptr::null_mut())) };
     }
 
-    /// If it is synchronous, waits for the event that ends the call.
+    /// If it is synchronous, waits for the event that ends the call. Outside a guard, the thread may be cancelled.
     pub(super) fn complete(&self) -> Result<()> {
         if !self.is_synchronous.get() {
             return Ok(());
@@ -201,9 +201,12 @@ impl Id {
             (if channel.is_null() { EventChannel::create()?.as_ptr() } else { channel }, self.take_events());
         let old = self.c.channel.replace(new);
         for event in events {
-            // The id of a request that the program is yet to hear of goes along.
-            event.id.c.channel.set(new);
+            // The id of a request that the program is yet to hear of goes along, with its own events.
+            let (id, is_request) = (event.id, !ptr::eq(event.id.pointer(), self));
+            let later = is_request.then(|| id.take_events());
+            id.c.channel.set(new);
             event.post();
+            later.into_iter().flatten().for_each(Event::post);
         }
         drop(driver);
         self.is_synchronous.set(channel.is_null());

@@ -43,6 +43,13 @@ impl Id {
         let mut driver = self.adapter.driver()?;
         let groups = &mut driver.ids.of(self)?.groups;
         groups.remove(groups.iter().position(|other| other.0 == group).ok_or(Errno(libc::EADDRNOTAVAIL))?);
+        // A JOIN that is yet to be read has a pointer of the program's, which it may now free.
+        self.channel().events.extract(|event| {
+            let is_join =
+                event.c.event == RDMA_CM_EVENT_MULTICAST_JOIN && std::ptr::eq(event.id.pointer(), self);
+            // SAFETY: that event has these parameters.
+            is_join && Gid(unsafe { event.c.param.ud.ah_attr.grh.dgid.raw }).ip() == group
+        });
         drop(driver);
         self.queue_pair().map_or(Ok(()), |qp| qp.set_membership(group.into(), false))
     }

@@ -16,6 +16,14 @@ fn end<T: Object>(place: &Cell<*const T>) {
     let _ = unsafe { destroy(place.replace(ptr::null())) };
 }
 
+/// A program may have put one handle in both.
+fn end_both<T: Object>(one: &Cell<*const T>, other: &Cell<*const T>) {
+    if one.get() == other.get() {
+        other.set(ptr::null());
+    }
+    [one, other].into_iter().for_each(end);
+}
+
 impl Id {
     /// The CQ for a ring of that depth: the program's, the id's, or a new one with a channel.
     fn completions(
@@ -81,8 +89,8 @@ impl Id {
 
     pub(super) fn destroy_queue_pair(&self) {
         end(&self.c.qp);
-        [&self.c.send_cq, &self.c.recv_cq].into_iter().for_each(end);
-        [&self.c.send_cq_channel, &self.c.recv_cq_channel].into_iter().for_each(end);
+        end_both(&self.c.send_cq, &self.c.recv_cq);
+        end_both(&self.c.send_cq_channel, &self.c.recv_cq_channel);
     }
 
     pub(super) fn destroy_shared_receives(&self) {

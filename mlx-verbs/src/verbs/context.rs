@@ -139,7 +139,8 @@ unsafe extern "C" fn ibv_close_device(context: *mut Context) -> c_int {
         let open = unsafe { context.as_ref() }.ok_or(INVALID)?;
         let mut driver = open.adapter.driver()?;
         driver.registry.contexts.retain(|other| other.pointer() != context);
-        let (had_objects, cleared) = (!open.objects.is_empty(), open.objects.clear(&mut driver));
+        let had_objects = !open.objects.is_empty();
+        open.objects.clear(&mut driver);
         // SAFETY: it is from `Context::open`. Only the handles that were left point to it, and `destroy` finds none of
         // them among its objects, so nothing reaches its events.
         unsafe {
@@ -148,7 +149,7 @@ unsafe extern "C" fn ibv_close_device(context: *mut Context) -> c_int {
                 false => drop(Box::from_raw(context.byte_sub(offset_of!(Extended, 1)).cast::<Extended>())),
             }
         }
-        cleared
+        Ok(())
     })
 }
 

@@ -118,10 +118,11 @@ fn register(pd: &Pd, start: *mut c_void, length: usize, mut name: u64, flags: u3
     let mut driver = context.adapter.driver()?;
     // SAFETY: they are whole pages, which the program keeps until it has deregistered them.
     let mapped = unsafe {
-        match &context.adapter.vfio {
+        // Pinned only for reading, a page that is yet to be written can be the zero page, which the program then leaves.
+        driver.device.hal().map(pages).or_else(|error| match &context.adapter.vfio {
             Some(vfio) if !writable => vfio.map_for_reading(pages),
-            _ => driver.device.hal().map(pages),
-        }
+            _ => Err(error),
+        })
     };
     let address = mapped.map_err(|error| match error {
         HalError::Other { code: libc::EFAULT, .. } => Errno(libc::EFAULT),

@@ -11,7 +11,7 @@ use mlx_hal_linux::Sleep;
 
 use super::Context;
 use crate::adapter::Driver;
-use crate::boundary::{Errno, INVALID, Result, ensure};
+use crate::boundary::{Errno, INVALID, Result, ensure, say};
 use crate::channel::Unacknowledged;
 use crate::lock::lock;
 
@@ -19,6 +19,9 @@ use crate::lock::lock;
 pub(crate) trait Object: Send + Sync + 'static {
     /// Its context, and its key there.
     fn place(&self) -> (*const Context, u32);
+
+    /// Comes before [`retire`](Self::retire) when the program destroys it, with no lock held.
+    fn wind_down(&self) {}
 
     /// Takes it out of whatever else points to it, before it is dropped.
     fn retire(&self, _driver: &mut Driver) -> Result<()> {
@@ -111,11 +114,12 @@ impl Objects {
 
     /// Ends all that the program has left, as the kernel does, so that no peer reaches its memory any more. The handles
     /// stay allocated, as in the stock library: a garbage collector may still try to destroy them.
-    pub(crate) fn clear(&self, driver: &mut Driver) -> Result<()> {
+    pub(crate) fn clear(&self, driver: &mut Driver) {
         let objects = std::mem::take(&mut *lock(&self.by_key));
-        let retired = objects.values().rev().map(|object| object.retire(driver)).fold(Ok(()), Result::and);
+        // The card's failure shows again below.
+        objects.values().rev().for_each(|object| _ = object.retire(driver));
         objects.into_values().for_each(|object| std::mem::forget(Arc::downgrade(&object)));
-        retired.and(driver.device.settle().wait(&mut Sleep).map_err(Errno::from))
+        settle(driver);
     }
 }
 
@@ -145,6 +149,8 @@ pub(crate) unsafe fn destroy<T: Object>(object: *const T) -> Result<()> {
         let (context, key) = object.as_ref().ok_or(INVALID)?.place();
         (&*context, key)
     };
+    let found = lock(&context.objects.by_key).get(&key).cloned();
+    found.ok_or(INVALID)?.wind_down();
     let (mut driver, mut by_key) = (context.adapter.driver()?, lock(&context.objects.by_key));
     let found = by_key.get(&key).ok_or(INVALID)?;
     ensure(Arc::strong_count(found) == 1, Errno(libc::EBUSY))?;
@@ -153,5 +159,13 @@ pub(crate) unsafe fn destroy<T: Object>(object: *const T) -> Result<()> {
     drop((driver, by_key));
     removed.iter().filter_map(|object| object.unacknowledged()).for_each(Unacknowledged::wait);
     drop(removed);
-    Ok(context.adapter.driver()?.device.settle().wait(&mut Sleep)?)
+    settle(&mut *context.adapter.driver()?);
+    Ok(())
+}
+
+/// A failure is not the caller's result: that would tell the program that a handle which is gone is still its own.
+fn settle(driver: &mut Driver) {
+    if let Err(error) = driver.device.settle().wait(&mut Sleep) {
+        say(format_args!("the card has not let go of all that was destroyed: {error}"));
+    }
 }

@@ -57,6 +57,11 @@ impl Object for Qp {
         (self.c.qp_base.context, self.c.qp_base.handle)
     }
 
+    /// A reset takes its entries out of the CQs, whose size counts on that. If the card has failed, there is no need.
+    fn wind_down(&self) {
+        let _ = self.modify(&ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() }, IBV_QP_STATE);
+    }
+
     fn retire(&self, driver: &mut Driver) -> Result<()> {
         driver.registry.pairs.remove(&self.c.qp_base.qp_num);
         driver.registry.sharing.remove(&self.c.qp_base.qp_num);

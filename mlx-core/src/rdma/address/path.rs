@@ -111,6 +111,12 @@ impl Path {
         self.peer
     }
 
+    /// Keeps only the low bits of the source LID, as Linux does: the port may have another LID than when `source` was read.
+    pub(crate) fn with_path_bits_only(mut self, source: &Source) -> Self {
+        self.source_lid = self.source_lid.map(|lid| source.lid | lid & ((1 << source.lmc) - 1));
+        self
+    }
+
     /// The low bits of the source LID.
     fn path_bits(&self, source: &Source) -> Result<u8, RdmaError> {
         let bits = self.source_lid.map_or(0, |lid| lid ^ source.lid);

@@ -351,7 +351,7 @@ impl Locked<'_> {
                 continue;
             };
             let (cookie, ended) = (member.cookie(), member.complete(hal, entry, number, &mut done.freed));
-            done.seen += u32::from(!matches!(ended, Ok((Some(_), false))));
+            done.seen += u32::from(!matches!(ended, Ok((_, false))));
             if let Ok((Some(completion), _)) = ended {
                 report(completion.of(number, cookie));
             }
@@ -506,7 +506,7 @@ impl Poller {
         self.0.hub.try_lock().map_or(Ok(None), |mut locked| locked.poll(hal, &mut |_| ()))
     }
 
-    /// The same, but pending while another thread has the hub.
+    /// The same, but pending while another thread has the hub or the SRQ.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn try_poll(
         &self,
@@ -514,7 +514,11 @@ impl Poller {
         look: &mut impl FnMut(Entry<'_>),
     ) -> Poll<Result<Option<Completion>, QueueError>> {
         match self.0.hub.try_lock() {
-            Some(mut locked) => Poll::Ready(locked.poll(hal, look)),
+            Some(mut locked) => match locked.poll(hal, look) {
+                // Another CQ's poll has the SRQ that the entry is of.
+                Ok(None) if locked.state.completions.ahead(hal, 0).is_some() => Poll::Pending,
+                outcome => Poll::Ready(outcome),
+            },
             None => Poll::Pending,
         }
     }

@@ -134,7 +134,8 @@ impl<H: Hal> UntypedQueuePair<H> {
 }
 
 impl Pair {
-    /// Reports all that has not been polled, but for the messages of an SRQ, and starts the rings again.
+    /// Reports all that has not been polled, and starts the rings again. The messages of an SRQ stay in their CQ, unless
+    /// the queue pair follows libibverbs.
     ///
     /// # Safety
     ///
@@ -146,6 +147,7 @@ impl Pair {
         mut report: impl FnMut(Completion),
     ) -> Result<(), Error> {
         let (number, cookie) = (self.sends.number, Some(self.settings.cookie));
+        let is_dynamic = self.settings.is_dynamic;
         let mut report = |completion: Completion| report(completion.of(number, cookie));
         let mut restart =
             |sent: Option<&mut Sent>, received: Option<&mut Received>, report: &mut dyn FnMut(_)| {
@@ -170,7 +172,9 @@ impl Pair {
             if hub.state.unread(platform, number) != 0 {
                 hub.extract(
                     hal,
-                    &|it, entry| entry.queue_pair() == number && it.shared_for(entry).is_none(),
+                    &|it, entry| {
+                        entry.queue_pair() == number && (is_dynamic || it.shared_for(entry).is_none())
+                    },
                     &mut report,
                 );
             }

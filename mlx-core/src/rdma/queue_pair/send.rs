@@ -410,7 +410,9 @@ impl Sends {
             paid.store(end, Relaxed);
             // Silent requests keep their room until a later completion, which an idle connection never has.
             // So they get only half of it.
-            self.most_silent = if left < room.whole / 2 { 0 } else { self.blocks() as u32 / 2 - 1 };
+            if self.most_silent != u32::MAX {
+                self.most_silent = if left < room.whole / 2 { 0 } else { self.blocks() as u32 / 2 - 1 };
+            }
         }
         true
     }

@@ -69,7 +69,7 @@ impl<S: Store, const QUEUES: usize> Subsystem<'_, S, QUEUES> {
             return;
         }
         controller::SHARING.set(data, controller::ONE_OF_SEVERAL);
-        controller::ATTRIBUTES.set(data, controller::LONG_HOST_IDS);
+        controller::ATTRIBUTES.set(data, controller::LONG_HOST_IDS | controller::TRAFFIC_KEEPS_ALIVE);
         controller::FIRMWARE_SLOTS.set(data, controller::ONE_FIXED_SLOT);
         // In tenths of a second.
         controller::KEEP_ALIVE_STEP.set(data, 10);

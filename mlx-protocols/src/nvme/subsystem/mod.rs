@@ -101,6 +101,17 @@ impl<'a, S: Store, const QUEUES: usize> Subsystem<'a, S, QUEUES> {
         self.namespace.flush()
     }
 
+    /// How many flushes there have been. Each may have taken long.
+    #[inline(always)]
+    pub fn flushes(&self) -> u32 {
+        self.namespace.flushes
+    }
+
+    /// Does not count that time against any host.
+    pub fn excuse(&mut self, stall: Duration) {
+        self.places.iter_mut().for_each(|place| place.heard = place.heard.saturating_add(stall));
+    }
+
     /// The oldest of the last eight events.
     pub fn next_event(&mut self) -> Option<TargetEvent> {
         self.events.pop_front()
@@ -123,10 +134,27 @@ impl<'a, S: Store, const QUEUES: usize> Subsystem<'a, S, QUEUES> {
         }
     }
 
-    /// A free place; or else that of the oldest queue that serves no admitted host.
-    pub fn find_place(&self) -> Option<usize> {
-        let unclaimed = self.places.iter().enumerate().filter(|&(index, _)| self.share(index).is_none());
-        unclaimed.min_by_key(|(_, it)| (!matches!(it.role, Role::Free), it.serial)).map(|(index, _)| index)
+    /// A place for a request from that port: a free one, or else that of the oldest queue that serves no admitted host.
+    ///
+    /// A host opens all its I/O queues before it sends their Connects, so those are spared.
+    pub fn find_place(&self, from: Gid) -> Option<usize> {
+        let candidates = self.places.iter().enumerate();
+        if let Some((free, _)) = candidates.clone().find(|(_, place)| matches!(place.role, Role::Free)) {
+            return Some(free);
+        }
+        let is_awaited = |place: &Place| {
+            matches!(place.role, Role::Fresh) && (0..QUEUES).any(|admin| self.awaits(admin, place))
+        };
+        let unclaimed =
+            candidates.filter(|&(index, place)| self.share(index).is_none() && !is_awaited(place));
+        // Whoever floods the target pushes out its own queues first.
+        unclaimed.min_by_key(|(_, place)| (place.from != from, place.serial)).map(|(index, _)| index)
+    }
+
+    /// Whether the controller in that place could be the one that a fresh queue is for.
+    fn awaits(&self, admin: usize, fresh: &Place) -> bool {
+        let is_of_its_port = self.places.get(admin).is_some_and(|place| place.from == fresh.from);
+        fresh.queue != 0 && is_of_its_port && self.controller(admin).is_some_and(|it| !it.is_discovery)
     }
 
     /// The number and size of the buffers that the queue of an admitted host is due.
@@ -165,7 +193,7 @@ impl<'a, S: Store, const QUEUES: usize> Subsystem<'a, S, QUEUES> {
         }
     }
 
-    /// Says if the queue has to be closed by now.
+    /// Says if the queue has to be closed by now. Execute the commands that have come first.
     pub fn watch(&mut self, place: usize, now: Duration) -> Option<Ending> {
         let place = self.places.get_mut(place)?;
         let has_spoken = core::mem::take(&mut place.has_spoken);
@@ -233,6 +261,8 @@ impl<'a, S: Store, const QUEUES: usize> Subsystem<'a, S, QUEUES> {
             Role::Fresh if command.fabrics_type() == Some(opcode::CONNECT) => {
                 Some(self.connect(place, command, data))
             }
+            // The queue is about to end. An error would be final, where silence has the host send it again.
+            Role::Orphan => None,
             Role::Admin(_) => self.administer(place, command, data).map_err(Fault::from).transpose(),
             _ => Some(Err(Status::OUT_OF_SEQUENCE.into())),
         }

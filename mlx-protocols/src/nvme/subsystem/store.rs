@@ -5,6 +5,8 @@ use core::fmt;
 use crate::Error;
 use crate::nvme::wire::{Status, Submission, opcode};
 
+/// The store is flushed unasked after so many bytes, so that no one flush holds every host up for long.
+const MOST_CACHED: usize = 64 << 20;
 pub(super) const NAMESPACE: u32 = 1;
 pub(super) const ALL_NAMESPACES: u32 = u32::MAX;
 
@@ -62,6 +64,9 @@ pub(super) struct Namespace<S> {
     pub(super) block_shift: u32,
     pub(super) blocks: u64,
     pub(super) is_read_only: bool,
+    pub(super) flushes: u32,
+    /// The bytes that were written since the last.
+    cached: usize,
     /// A cache may drop what it failed to write, so no later flush can vouch for that.
     failed_flush: Option<StoreError>,
 }
@@ -72,11 +77,20 @@ impl<S: Store> Namespace<S> {
         if !matches!(block_size, 512 | 1024 | 2048 | 4096) || blocks == 0 {
             return Err(Error::Invalid("a store has one or more blocks of 512, 1,024, 2,048 or 4,096 bytes"));
         }
-        Ok(Self { store, block_shift: block_size.ilog2(), blocks, is_read_only, failed_flush: None })
+        Ok(Self {
+            store,
+            block_shift: block_size.ilog2(),
+            blocks,
+            is_read_only,
+            flushes: 0,
+            cached: 0,
+            failed_flush: None,
+        })
     }
 
     pub(super) fn flush(&mut self) -> Result<(), StoreError> {
         if !self.is_read_only {
+            (self.flushes, self.cached) = (self.flushes.wrapping_add(1), 0);
             self.failed_flush = self.failed_flush.or(self.store.flush().err());
         }
         self.failed_flush.map_or(Ok(()), Err)
@@ -104,7 +118,12 @@ impl<S: Store> Namespace<S> {
             return Err(Status::WRITE_PROTECTED);
         }
         self.store.write(block, data).map_err(write_status)?;
-        if flags & Submission::FUA == 0 { Ok(()) } else { self.flush().map_err(write_status) }
+        self.cached += data.len();
+        if flags & Submission::FUA == 0 && self.cached < MOST_CACHED {
+            Ok(())
+        } else {
+            self.flush().map_err(write_status)
+        }
     }
 
     /// Where a read or write starts, if it lies in the namespace and is as long as its data.

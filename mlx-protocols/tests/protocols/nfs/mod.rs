@@ -160,6 +160,13 @@ fn a_commit_tells_of_every_write_that_the_server_may_have_lost() {
         test.server.borrow_mut().restart();
         assert_eq!(test.commit().await, Err(Error::Unflushed));
 
+        // Two commits that are under way together stand for the same writes.
+        test.write_cached(0, b"lost").await.unwrap();
+        test.server.borrow_mut().restart();
+        test.client.submit(Io::commit(&test.file)).unwrap();
+        assert_eq!(test.commit().await, Err(Error::Unflushed));
+        assert_eq!(test.client.poll().unwrap().result, Err(Error::Unflushed));
+
         test.write_cached(0, b"anew").await.unwrap();
         assert_eq!(test.commit().await, Ok(()));
         test.server.borrow_mut().restart();

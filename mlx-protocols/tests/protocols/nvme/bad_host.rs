@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mlx_core::rdma::{Access, RemoteRegion};
+use mlx_core::rdma::{Access, RemoteRegion, Request};
 use mlx_protocols::nvme::wire::{
     self, QueueRequest, Response, Status, Submission, connect, opcode, property,
 };
@@ -47,7 +47,7 @@ impl Raw {
         data: &[u8],
     ) -> (Response, Vec<u8>) {
         let mut loan = Loan::new();
-        loan.prepare(node).await.unwrap();
+        loan.prepare(node, &self.0).await.unwrap();
         let data =
             self.0.lend(&mut loan, filled(node, data), Access::REMOTE_READ | Access::REMOTE_WRITE).unwrap();
         self.0.send(command.with_data(data).as_bytes()).unwrap();
@@ -151,6 +151,59 @@ fn queues_that_never_connect_keep_nobody_out() {
                 "{refusal:?}"
             );
         }
+    });
+}
+
+#[test]
+fn a_host_that_opens_all_its_queues_first_is_refused_and_loses_none() {
+    beside_a_good_host(async |node| {
+        let (_admin, id) = Raw::admin(node, SUBSYSTEM, HOST).await;
+        let mut queues = Vec::new();
+        for number in 1..=3 {
+            queues.push(Raw::new(node, number).await);
+        }
+        let refusal = Raw::with(node, QueueRequest::new(4, 7, 0)).await.err();
+        assert!(matches!(refusal, Some(Error::Rejected { data, .. }) if data[2] == 6), "{refusal:?}");
+        for queue in &mut queues {
+            assert_eq!(queue.connect(node, SUBSYSTEM, HOST, id).await.status(), Status::SUCCESS);
+        }
+    });
+}
+
+#[test]
+fn a_key_that_is_lent_to_one_peer_opens_nothing_to_another() {
+    with_nodes(|rig, near, far| {
+        let (config, lent) = (LinkConfig::new(1, 16, 32), std::cell::Cell::new(None));
+        far.listen(9).unwrap();
+        let lender = async {
+            let (mut links, mut loan) = ([Link::new(), Link::new()], Loan::new());
+            for link in &mut links {
+                link.connect(near, &Remote::Port((FAR, 9).into()), config, &[]).await.unwrap();
+            }
+            loan.prepare(near, &links[0]).await.unwrap();
+            lent.set(Some(links[0].lend(&mut loan, filled(near, &[0; 4]), Access::REMOTE_WRITE).unwrap()));
+            links[0].next_message(near, Duration::from_secs(60), "the end").await.unwrap();
+            assert_eq!(*links[0].take_back(near, &mut loan).await.unwrap(), *b"good");
+        };
+        rig.run(lender, async {
+            let mut links = Vec::new();
+            while lent.get().is_none() {
+                if let Some(incoming) = far.next_request(9) {
+                    links.push(Link::new());
+                    links.last_mut().unwrap().accept(far, incoming, config, &[]).await.unwrap();
+                }
+                far.pause().await.unwrap();
+            }
+            for (link, data) in links.iter_mut().zip([b"good", b"evil"]) {
+                link.pair().unwrap().post(Request::write(data, lent.get().unwrap())).unwrap();
+                while link.poll().is_none() {
+                    far.pause().await.unwrap();
+                }
+                assert_eq!(link.has_failed(), data == b"evil");
+            }
+            links[0].send(b"end").unwrap();
+            std::future::pending::<()>().await;
+        });
     });
 }
 

@@ -78,6 +78,24 @@ fn writes_and_reads_cross_the_recovery_of_either_card() {
 }
 
 #[test]
+fn a_command_that_firmware_never_answers_leads_to_a_recovery() {
+    with_nodes(|rig, near, far| {
+        let (mut target, store) = target(far);
+        rig.pace.set(QUICK);
+        let host = async {
+            let mut disk = open(near).await.unwrap();
+            rig.near.inject(Fault::HungCommand);
+            // The queue pair's reset is the next command.
+            rig.far.inject(Fault::FirmwareCrash(HealthSyndrome::FW_INTERNAL_ERR));
+            let read = disk.read(near, 0, filled(near, &[0; BLOCK])).await.unwrap();
+            assert!(*read == store.medium(0, BLOCK));
+        };
+        rig.run(host, serve(&mut target, far));
+        assert_eq!(near.generation(), 1);
+    });
+}
+
+#[test]
 fn without_a_cable_an_io_fails_in_time_and_the_target_lets_the_host_go() {
     with_nodes(|rig, near, far| {
         let (mut target, store) = target(far);

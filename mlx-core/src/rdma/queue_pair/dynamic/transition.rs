@@ -20,7 +20,7 @@ const SEQUENCE_MASK: u32 = 0xff_ffff;
 impl<H: Hal> Device<H> {
     /// Changes the state or the settings of a queue pair. A path on RoCE must have its
     /// [neighbour's](Self::find_neighbour) MAC address. A reset throws away the completions that were not polled,
-    /// but for the messages of an SRQ.
+    /// also those of an SRQ's receives.
     #[doc(alias = "ibv_modify_qp")]
     pub async fn modify(
         &mut self,
@@ -39,8 +39,7 @@ impl<H: Hal> Device<H> {
         let to = given.state.unwrap_or(from);
         given.check(queue_pair.transport, from, to)?;
         let all = if to == State::Reset { Attributes::RESET } else { given.over(queue_pair.attributes) };
-        let outcome = queue_pair.change(control, (from, to), &given, &all).await;
-        queue_pair.discard();
+        let outcome = Changing(queue_pair).0.change(control, (from, to), &given, &all).await;
         outcome.map(|()| queue_pair.attributes = all)
     }
 
@@ -50,6 +49,15 @@ impl<H: Hal> Device<H> {
         let control = self.control().await;
         queue_pair.untyped.pair.check_changeable(control)?;
         queue_pair.read(control).await
+    }
+}
+
+/// Forgets what was staged, also if a reset is dropped after it has started the ring again.
+struct Changing<'a, H: Hal>(&'a mut DynamicQueuePair<H>);
+
+impl<H: Hal> Drop for Changing<'_, H> {
+    fn drop(&mut self) {
+        self.0.discard();
     }
 }
 
@@ -164,7 +172,7 @@ impl Pair {
         (path.peer.first_packet, path.peer.reads) =
             (all.first_received.unwrap_or(0) & SEQUENCE_MASK, u8::MAX);
         path.patience = Patience::NONE;
-        self.connection(&path)
+        self.connection(&path.with_path_bits_only(&self.source))
     }
 
     /// Writes the optional fields that were given, and returns the mask that selects them.
