@@ -70,7 +70,10 @@ fn writes_and_reads_cross_the_recovery_of_either_card() {
                 _ => {}
             };
             write_and_read(&mut disk, near, &store, 9, crash).await;
-            assert_eq!(disk.reconnections(), 4);
+            // A crash shows only at the next look at the card's health, and data may move until then.
+            while disk.reconnections() < 4 {
+                disk.read(near, 0, filled(near, &[0; BLOCK])).await.unwrap();
+            }
         };
         rig.run(host, serve(&mut target, far));
         assert_eq!((near.generation(), far.generation()), (2, 2));
@@ -87,8 +90,10 @@ fn a_command_that_firmware_never_answers_leads_to_a_recovery() {
             rig.near.inject(Fault::HungCommand);
             // The queue pair's reset is the next command.
             rig.far.inject(Fault::FirmwareCrash(HealthSyndrome::FW_INTERNAL_ERR));
-            let read = disk.read(near, 0, filled(near, &[0; BLOCK])).await.unwrap();
-            assert!(*read == store.medium(0, BLOCK));
+            while disk.reconnections() == 0 {
+                let read = disk.read(near, 0, filled(near, &[0; BLOCK])).await.unwrap();
+                assert!(*read == store.medium(0, BLOCK));
+            }
         };
         rig.run(host, serve(&mut target, far));
         assert_eq!(near.generation(), 1);
