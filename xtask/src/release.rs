@@ -7,7 +7,7 @@ use crate::ci::{Context, Outcome};
 use crate::paths;
 use crate::process::{minutes, run_within};
 
-const CRATES: [&str; 8] = [
+const CRATES: [&str; 9] = [
     "mlx-regs",
     "mlx-fabric",
     "mlx-core",
@@ -16,6 +16,7 @@ const CRATES: [&str; 8] = [
     "mlx-hal-baremetal",
     "mlx-sim",
     "mlx-cli",
+    "mlx-verbs",
 ];
 
 /// The step of `cargo xtask ci`. Installing and depending go by git, and so see only what is committed.

@@ -88,32 +88,37 @@ impl Poster {
         Ok(())
     }
 
-    /// Stages the draft with its data, if it needs no address.
+    /// Stages the draft with its data, if it needs no address. Each arm makes its own, which so stays out of memory.
     #[inline(always)]
-    fn add_data(&mut self, data: Borrowed<'_>) -> Result<()> {
-        // The commonest verbs each get a copy, in which the WQE's layout is constant.
-        match self.draft {
-            Draft { is_open: true, is_connected: true, verb: Verb::Write(to), .. } => {
-                self.stage(Verb::Write(to), data)
+    fn add_data<'a>(&mut self, data: impl Fn() -> Borrowed<'a>) -> Result<()> {
+        // The commonest requests each get a copy, in which the WQE's layout and most of its flags are constant.
+        let Draft { is_open, verb, flags, .. } = self.draft;
+        let is_usual = self.pair.transport() == Transport::Reliable
+            && flags & (IBV_SEND_FENCE | IBV_SEND_SOLICITED) == 0;
+        match verb {
+            Verb::Write(to) if is_open && is_usual => {
+                self.stage(Verb::Write(to), flags & IBV_SEND_SIGNALED, data())
             }
-            Draft { is_open: true, is_connected: true, verb: Verb::Send, .. } => self.stage(Verb::Send, data),
-            _ => self.add_any_data(data),
+            Verb::Send if is_open && is_usual => self.stage(Verb::Send, flags & IBV_SEND_SIGNALED, data()),
+            _ => self.add_any_data(data()),
         }
     }
 
     #[inline(never)]
     fn add_any_data(&mut self, data: Borrowed<'_>) -> Result<()> {
         match data {
-            _ if self.draft.is_open && self.draft.is_connected => self.stage(self.draft.verb, data),
+            _ if self.draft.is_open && self.draft.is_connected => {
+                self.stage(self.draft.verb, self.draft.flags, data)
+            }
             Borrowed::Spans(list) => self.add(None, Some(Data::Spans(list.to_vec()))),
             Borrowed::Inline(bytes) => self.add(None, Some(Data::Inline(gather([bytes].into_iter())?))),
         }
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn stage(&mut self, verb: Verb, data: Borrowed<'_>) -> Result<()> {
+    fn stage(&mut self, verb: Verb, flags: u32, data: Borrowed<'_>) -> Result<()> {
         self.draft.is_open = false;
-        let request = request(self.draft.id, verb, Recipient::Peer, self.draft.flags);
+        let request = request(self.draft.id, verb, Recipient::Peer, flags);
         match data {
             Borrowed::Spans(list) => self.pair.stage(&request, spans(list)?)?,
             Borrowed::Inline(bytes) => self.pair.stage_inline(&request, bytes)?,
@@ -164,8 +169,9 @@ extern "C" fn complete(qp: &Qp) -> c_int {
         None if draft.is_open => Err(INVALID),
         None => quick(|| Ok(pair.ring()?)),
     };
+    let number = outcome.map_or_else(Errno::raise, |()| 0);
     qp.poster.leave();
-    outcome.map_or_else(Errno::raise, |()| 0)
+    number
 }
 
 extern "C" fn abort(qp: &Qp) {
@@ -222,7 +228,7 @@ unsafe extern "C" fn set_inline(qp: &Qp, first: *const u8, length: usize) {
     step(
         qp,
         #[inline(always)]
-        |poster| poster.add_data(Borrowed::Inline(bytes)),
+        |poster| poster.add_data(|| Borrowed::Inline(bytes)),
     );
 }
 
@@ -233,10 +239,11 @@ unsafe extern "C" fn set_inline_list(qp: &Qp, count: usize, parts: *const ibv_da
 }
 
 extern "C" fn set_span(qp: &Qp, lkey: u32, addr: u64, length: u32) {
+    let list = [ibv_sge { addr, length, lkey }];
     step(
         qp,
         #[inline(always)]
-        |poster| poster.add_data(Borrowed::Spans(&[ibv_sge { addr, length, lkey }])),
+        |poster| poster.add_data(|| Borrowed::Spans(&list)),
     );
 }
 

@@ -65,14 +65,19 @@ fn translate(ended: &WorkCompletion) -> ibv_wc {
 }
 
 impl Cq {
-    /// Writes the next completion, if there is one.
+    /// Writes the next completion, if there is one, and shows it to `found`. That also gives each caller a copy of
+    /// its own, without which the guard against panics is not inlined.
     #[inline(always)]
-    fn take(&self, to: &mut ibv_wc) -> Result<bool> {
+    fn take(&self, to: &mut ibv_wc, found: impl FnOnce(&ibv_wc)) -> Result<bool> {
         quick(
             #[inline(always)]
             || {
-                let Some(ended) = self.queue.poll_sent() else { return self.take_any(to) };
-                *to = translate(&ended);
+                match self.queue.poll_sent() {
+                    Some(ended) => *to = translate(&ended),
+                    None if self.take_any(to)? => {}
+                    None => return Ok(false),
+                }
+                found(to);
                 Ok(true)
             },
         )
@@ -117,27 +122,28 @@ impl Cq {
         }
     }
 
-    /// For the thread that has started polling.
+    /// For the thread that has started polling. Without a completion it does `otherwise`.
     #[inline(always)]
-    fn advance(&self) -> c_int {
+    fn advance(&self, otherwise: impl FnOnce()) -> c_int {
         // SAFETY: this thread has entered.
         let current = unsafe { self.current.inside() };
-        match self.take(current) {
-            Ok(true) => {
-                self.c.status.set(current.status);
-                self.c.wr_id.set(current.wr_id);
-                0
-            }
-            Ok(false) => libc::ENOENT,
-            Err(error) => error.raise(),
+        let show = |found: &ibv_wc| {
+            self.c.status.set(found.status);
+            self.c.wr_id.set(found.wr_id);
+        };
+        let outcome = self.take(current, show);
+        if outcome == Ok(true) {
+            return 0;
         }
+        otherwise();
+        outcome.map_or_else(Errno::raise, |_| libc::ENOENT)
     }
 }
 
 pub(super) unsafe extern "C" fn poll_cq(cq: &Cq, most: c_int, completions: *mut ibv_wc) -> c_int {
     for count in 0..most {
         // SAFETY: the program's array has `most` entries, and this one is only written.
-        match cq.take(unsafe { &mut *completions.add(count as usize) }).map_err(Errno::raise) {
+        match cq.take(unsafe { &mut *completions.add(count as usize) }, |_| {}).map_err(Errno::raise) {
             Ok(true) => continue,
             Ok(false) if count == 0 => cq.note_empty(),
             Err(_) if count == 0 => return -1,
@@ -153,16 +159,14 @@ extern "C" fn start_poll(cq: &Cq, mask: &u32) -> c_int {
         return libc::EINVAL;
     }
     cq.current.enter();
-    let outcome = cq.advance();
-    if outcome != 0 {
+    cq.advance(|| {
         cq.current.leave();
         cq.note_empty();
-    }
-    outcome
+    })
 }
 
 extern "C" fn next_poll(cq: &Cq) -> c_int {
-    cq.advance()
+    cq.advance(|| {})
 }
 
 extern "C" fn end_poll(cq: &Cq) {

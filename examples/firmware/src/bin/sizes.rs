@@ -24,7 +24,7 @@ static DMA: Arena = arena!(
     #[unsafe(link_section = ".uncleared")]
     FIRMWARE_PAGE_BYTES
 );
-static PRIVATE: Arena = arena!(1 << 20);
+static PRIVATE: Arena = arena!(64 << 10);
 
 /// Whether the image is to hold that.
 const fn has(part: &str) -> bool {

@@ -6,6 +6,8 @@ use core::future::poll_fn;
 use core::sync::atomic::{AtomicBool, Ordering};
 use core::task::Poll;
 
+use mlx_regs::completion::CompletionOpcode;
+
 use super::extended;
 use super::life::{Departures, Watch};
 use super::numbered::Numbered;
@@ -104,19 +106,21 @@ impl Member {
     /// The same for what succeeds and needs nothing more done.
     #[inline(always)]
     fn complete_plain(&mut self, hal: &impl Hal, entry: Entry<'_>, number: u32) -> Option<(Completion, u32)> {
-        if self.failure.is_some() {
-            return None;
-        }
         if entry.is_of_send() {
-            let sent = self.sent.as_mut()?;
-            let (before, completion) = (sent.tail(), sent.complete_plain(entry)?);
-            return Some((completion, sent.tail().wrapping_sub(before)));
+            return self.complete_sent(entry);
         }
-        let completion = match self.intake.as_mut()? {
+        let completion = match self.intake.as_mut().filter(|_| self.failure.is_none())? {
             Intake::Own(received) => received.complete_message(hal, entry, number, false),
             Intake::Shared(shared) => shared.try_lock()?.complete_message(hal, entry, number, true),
         };
         Some((completion?, 0))
+    }
+
+    #[inline(always)]
+    fn complete_sent(&mut self, entry: Entry<'_>) -> Option<(Completion, u32)> {
+        let sent = self.sent.as_mut().filter(|_| self.failure.is_none())?;
+        let (before, completion) = (sent.tail(), sent.complete_plain(entry)?);
+        Some((completion, sent.tail().wrapping_sub(before)))
     }
 
     #[inline(always)]
@@ -530,10 +534,11 @@ impl Poller {
         let hub = &*self.0.hub;
         let mut state = hub.state.try_lock().filter(|_| !hub.has_leavers.load(Ordering::Relaxed))?;
         let State { completions, members, counted: 0, .. } = &mut *state else { return None };
-        let entry = completions.ahead(hal, 0).filter(|entry| entry.is_of_send())?;
+        let entry =
+            completions.ahead(hal, 0).filter(|entry| entry.kind() == Entry::plain(CompletionOpcode::SENT))?;
         let number = entry.queue_pair();
         let member = members.get(number).filter(|member| member.cookie().is_some())?;
-        let (completion, freed) = member.complete_plain(hal, entry, number)?;
+        let (completion, freed) = member.complete_sent(entry)?;
         let reported = report(entry, completion.id);
         completions.pass(hal, entry.end());
         hub.give_back(freed, 0);

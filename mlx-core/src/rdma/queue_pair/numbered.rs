@@ -33,7 +33,6 @@ impl<T> Numbered<T> {
     }
 
     /// The place that has `number`, or the free one where it would go.
-    #[inline(always)]
     fn find(&mut self, number: u32) -> usize {
         let places = self.places();
         let mut place = Self::home(number, places.len());
@@ -45,8 +44,14 @@ impl<T> Numbered<T> {
 
     #[inline(always)]
     pub(crate) fn get(&mut self, number: u32) -> Option<&mut T> {
-        let place = self.find(number);
-        self.places().get_mut(place)?.as_mut().map(|(_, value)| value)
+        // Each completion comes here, and `find` would have the place checked twice.
+        let places = self.places.as_deref_mut()?;
+        let mut place = Self::home(number, places.len());
+        while places.get(place)?.as_ref()?.0 != number {
+            core::hint::cold_path();
+            place = (place + 1) & (places.len() - 1);
+        }
+        places.get_mut(place)?.as_mut().map(|(_, value)| value)
     }
 
     /// For a pass over all: `None` after the last place. After removing what a place has, look there again.

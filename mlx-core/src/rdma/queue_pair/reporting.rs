@@ -33,13 +33,21 @@ impl Own {
     fn poll_any(&mut self, hal: &impl Hal, number: u32) -> Result<Option<Completion>, QueueError> {
         // Each turn retires a request, so this ends.
         while let Some(entry) = self.completions.ahead(hal, 0).filter(|_| !self.stale) {
-            // Storage protocols have one of these two at each I/O.
+            // Storage protocols have one of these three at each I/O.
             if let Some(completion) = self.sent.complete_implied_after_silent() {
                 return Ok(Some(completion));
             }
             if let Some(id) = self.sent.complete_keeping(entry) {
                 self.completions.pass(hal, entry.end());
                 return Ok(Some(Completion::new(id, Ok(Outcome::Done), None)));
+            }
+            match self.sent.complete_silent(entry) {
+                Some(None) => {
+                    self.completions.pass(hal, entry.end());
+                    continue;
+                }
+                Some(returned) => return Ok(returned),
+                None => {}
             }
             let ended = complete(Some(&mut self.sent), self.received.as_mut(), hal, entry, number);
             let (completion, is_done) = ended.inspect_err(|&error| self.sent.stop(error))?;

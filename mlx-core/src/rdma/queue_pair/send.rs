@@ -233,7 +233,7 @@ impl Sends {
                 kind,
                 (1, bytes.len() as u64),
                 #[cfg_attr(not(debug_assertions), inline(always))]
-                |writer| writer.inline(bytes),
+                |writer| writer.inline(bytes, 1),
             ),
             Data::Inline([]) => self.write(at, &head, kind, (0, 0), |_| {}),
             Data::Inline(bytes) => {
@@ -242,7 +242,14 @@ impl Sends {
                     let most = (self.most_segments - header) * SEGMENT_SIZE - InlineSegment::SIZE;
                     return refused(RdmaError::TooLarge { what: "inline bytes", count, most: most as u64 });
                 }
-                self.write(at, &head, kind, (segments, count), |writer| writer.inline(bytes))
+                self.write(
+                    at,
+                    &head,
+                    kind,
+                    (segments, count),
+                    #[cfg_attr(not(debug_assertions), inline(always))]
+                    |writer| writer.inline(bytes, segments),
+                )
             }
             Data::Span(span) => {
                 let size = ((span.length != 0).into(), span.length.into());
@@ -269,7 +276,15 @@ impl Sends {
                 let span =
                     Span { address: buffer.address(), length: buffer.len() as u32, key: self.buffer_key };
                 let size = ((span.length != 0).into(), span.length.into());
-                return match self.write(at, &head, kind, size, |writer| writer.span(span)) {
+                let written = self.write(
+                    at,
+                    &head,
+                    kind,
+                    size,
+                    #[cfg_attr(not(debug_assertions), inline(always))]
+                    |writer| writer.span(span),
+                );
+                return match written {
                     Ok(record) => {
                         drop(record.buffer.replace(buffer));
                         Ok(())

@@ -193,6 +193,25 @@ impl Sent {
         }
     }
 
+    /// For the CQE of a silent request, which was asked for to free the ring. Retires that request if it is the oldest,
+    /// and then the entry is done with. Otherwise does as [`complete_implied`](Self::complete_implied).
+    #[inline(always)]
+    pub(crate) fn complete_silent(&mut self, entry: Entry<'_>) -> Option<Option<Completion>> {
+        let tail = self.tail() as u16;
+        let ahead = u32::from(entry.counter().wrapping_sub(tail));
+        let &mut Record { kind, after, .. } = self.records.get(ahead)?;
+        let is_plain = entry.kind() == Entry::plain(CompletionOpcode::SENT) && kind == Kind::Silent;
+        if !is_plain || (after as u16).wrapping_sub(tail) as i16 > 0 {
+            return None;
+        }
+        self.implied = ahead;
+        if ahead == 0 {
+            self.records.take(0, |it| Some((it.blocks, None)))
+        } else {
+            self.complete_implied().map(Some)
+        }
+    }
+
     /// Retires the request that `entry` completes, and the silent ones before it; or only as far as one of those that
     /// has a buffer. Also returns whether the entry is done with. If it cannot be true, nothing changes.
     #[inline(never)]

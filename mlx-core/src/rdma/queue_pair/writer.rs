@@ -72,8 +72,9 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// They take `segments`, which a caller may know at compile time.
     #[inline(always)]
-    pub(super) fn inline(&mut self, bytes: &[u8]) {
+    pub(super) fn inline(&mut self, bytes: &[u8], segments: usize) {
         let header = *{ InlineSegment::ZERO }.set_inline(true).set_length(bytes.len() as u16);
         let offset = self.segments as usize * SEGMENT_SIZE;
         if offset < BLOCK_SIZE {
@@ -81,13 +82,13 @@ impl<'a> Writer<'a> {
         } else {
             self.ring.slot(self.index().wrapping_mul(4)).write(header);
         }
-        if bytes.len() <= FIRST_INLINE && offset < BLOCK_SIZE {
+        if segments == 1 && offset < BLOCK_SIZE {
             self.first.write_few(offset + InlineSegment::SIZE, bytes);
         } else {
             self.ring
                 .write_few((self.index() as usize).wrapping_mul(SEGMENT_SIZE) | InlineSegment::SIZE, bytes);
         }
-        self.segments += inline_segments(bytes) as u32;
+        self.segments += segments as u32;
     }
 
     /// Writes the control segment: `control`, with the place and size of the request, and the queue that `named` names.
