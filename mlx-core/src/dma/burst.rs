@@ -256,12 +256,18 @@ impl Burst {
     #[inline]
     pub fn push(&mut self, frame: &[u8]) -> Result<(), BufferError> {
         if frame.len() <= self.pool.buffer_size() {
-            let buffer = self.add_head(frame.len() as u16)?.buffer;
+            let FrameMut { pool, buffer, .. } = self.add_head(frame.len() as u16)?;
             // SAFETY: the burst has just taken the buffer, which holds that many bytes.
-            unsafe { Piece::front(buffer, frame.len() as u16).memory(self.pool.0.base()).as_mut() }
+            unsafe { Piece::front(buffer, frame.len() as u16).memory(pool.base()).as_mut() }
                 .copy_from_slice(frame);
             return Ok(());
         }
+        self.push_scattered(frame)
+    }
+
+    /// Apart, so that a caller's loop of `push` keeps its registers.
+    #[inline(never)]
+    fn push_scattered(&mut self, frame: &[u8]) -> Result<(), BufferError> {
         self.add_scattered(frame.len()).map(|mut added| added.copy_from(frame))
     }
 

@@ -326,5 +326,12 @@ unsafe fn copy_few(to: *mut u8, bytes: &[u8]) {
             }
         )*};
     }
-    by_pieces!(32 16 8 4 2 1);
+    if let (Some(first), Some(last)) = (bytes.first_chunk::<32>(), bytes.last_chunk::<32>()) {
+        // SAFETY: as for the shorter pieces. These are read one at a time, since both would go through the stack.
+        return unsafe {
+            to.cast::<[u8; 32]>().write(*first);
+            to.add(bytes.len() - 32).cast::<[u8; 32]>().write(*last);
+        };
+    }
+    by_pieces!(16 8 4 2 1);
 }

@@ -233,7 +233,7 @@ impl Sends {
                 kind,
                 (1, bytes.len() as u64),
                 #[cfg_attr(not(debug_assertions), inline(always))]
-                |writer| writer.inline(bytes, 1),
+                |writer| writer.inline_short(bytes),
             ),
             Data::Inline([]) => self.write(at, &head, kind, (0, 0), |_| {}),
             Data::Inline(bytes) => {
@@ -248,7 +248,7 @@ impl Sends {
                     kind,
                     (segments, count),
                     #[cfg_attr(not(debug_assertions), inline(always))]
-                    |writer| writer.inline(bytes, segments),
+                    |writer| writer.inline(bytes),
                 )
             }
             Data::Span(span) => {

@@ -72,23 +72,32 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// They take `segments`, which a caller may know at compile time.
     #[inline(always)]
-    pub(super) fn inline(&mut self, bytes: &[u8], segments: usize) {
+    fn inline_header(&self, bytes: &[u8]) {
         let header = *{ InlineSegment::ZERO }.set_inline(true).set_length(bytes.len() as u16);
+        match self.segments as usize * SEGMENT_SIZE {
+            offset @ ..BLOCK_SIZE => self.first.write_few(offset, header.as_bytes()),
+            _ => self.ring.slot(self.index().wrapping_mul(4)).write(header),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn inline(&mut self, bytes: &[u8]) {
+        self.inline_header(bytes);
+        self.ring.write_few((self.index() as usize).wrapping_mul(SEGMENT_SIZE) | InlineSegment::SIZE, bytes);
+        self.segments += inline_segments(bytes) as u32;
+    }
+
+    /// The same for up to `FIRST_INLINE` bytes, which cannot wrap.
+    #[inline(always)]
+    pub(super) fn inline_short(&mut self, bytes: &[u8]) {
         let offset = self.segments as usize * SEGMENT_SIZE;
-        if offset < BLOCK_SIZE {
-            self.first.write_few(offset, header.as_bytes());
-        } else {
-            self.ring.slot(self.index().wrapping_mul(4)).write(header);
+        if offset >= BLOCK_SIZE {
+            return self.inline(bytes);
         }
-        if segments == 1 && offset < BLOCK_SIZE {
-            self.first.write_few(offset + InlineSegment::SIZE, bytes);
-        } else {
-            self.ring
-                .write_few((self.index() as usize).wrapping_mul(SEGMENT_SIZE) | InlineSegment::SIZE, bytes);
-        }
-        self.segments += segments as u32;
+        self.inline_header(bytes);
+        self.first.write_few(offset + InlineSegment::SIZE, bytes);
+        self.segments += 1;
     }
 
     /// Writes the control segment: `control`, with the place and size of the request, and the queue that `named` names.
