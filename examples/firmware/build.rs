@@ -7,7 +7,8 @@ fn main() {
     // RISC-V code runs from flash, because it must be within 2 GiB of defmt's symbols, which are near 0.
     // On Arm, QEMU puts its device tree at the start of memory, and the tiny code model needs the
     // variables within 1 MiB of the code.
-    let has_storage = ["CARGO_FEATURE_STORAGE", "CARGO_FEATURE_SIZES"].iter().any(|name| env::var_os(name).is_some());
+    let has_storage =
+        ["CARGO_FEATURE_STORAGE", "CARGO_FEATURE_SIZES"].iter().any(|name| env::var_os(name).is_some());
     let (room, stack) = if has_storage { (768 << 10, 256 << 10) } else { (384 << 10, 128 << 10) };
     let (rom, ram) = if riscv { (0x2000_0000u32, 0x8000_0000u32) } else { (0x4020_0000, 0x4020_0000 + room) };
     println!("cargo::rerun-if-changed=image.ld");

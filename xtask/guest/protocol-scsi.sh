@@ -113,6 +113,23 @@ waits_for_old_writes() {
     passed "an SRP login waits for the writes of the last connection"
 }
 
+# resets_after_a_hang URL OPTION...: a write hangs for longer than the initiator waits.
+resets_after_a_hang() {
+    local resets=$lio/core/${disks[3]}/statistics/scsi_tgt_dev/resets logins
+    logins=$(dmesg | grep -c 'Received SRP_LOGIN_REQ')
+    noise sent 4K
+    fsfreeze --freeze frozen
+    start_ours copy sent "$1/3" "${@:2}"
+    await is_hanging
+    await has_logged $((logins + 2)) 'Received SRP_LOGIN_REQ'
+    await grep -qx 1 "$resets"
+    fsfreeze --unfreeze frozen
+    finish
+    ours copy "$1/3" received --bytes 4096 "${@:2}"
+    same sent received
+    passed "SRP resets a unit whose write hangs, and writes again"
+}
+
 over_srp() {
     modprobe ib_srpt
     local guid gid name=00000000000000010000000000000002
@@ -128,6 +145,7 @@ over_srp() {
     copies SRP "$url" --initiator "$name"
     withstands SRP "$url" --initiator "$name"
     waits_for_old_writes "$url" --initiator "$name"
+    [[ $SETTING != roce ]] || resets_after_a_hang "$url" --initiator "$name"
     [[ $SETTING != infiniband ]] || copies "SRP by service id" "srp://[$gid]/$guid" --initiator "$name"
     refused 'another port identifier' ours copy "srp://$THEIRS:5555/0000000000000009/0" received --initiator "$name"
 

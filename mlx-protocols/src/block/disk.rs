@@ -72,6 +72,7 @@ pub struct Disk<H: Hal, P, const DEPTH: usize = 32> {
     state: State,
     next_watch: Duration,
     reconnections: u32,
+    write_hung: bool,
 }
 
 impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
@@ -85,6 +86,7 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
             state: State::Up,
             next_watch: Duration::ZERO,
             reconnections: 0,
+            write_hung: false,
         };
         disk.log_in(node, false).await?;
         Ok(disk)
@@ -182,6 +184,7 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
             self.next_watch = now.saturating_add(WATCH_PERIOD);
             if let (Err(error), State::Up) = (self.queue.watch(now, &self.config, self.trouble()), self.state)
             {
+                self.write_hung = self.queue.has_unanswered_write();
                 self.lose(error);
             }
         }
@@ -278,9 +281,10 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
     }
 
     async fn log_in(&mut self, node: &mut Node<'_, H>, is_again: bool) -> Result<(), Error> {
-        let limits = Limits { depth: DEPTH, timeout: self.config.timeout };
+        let limits = Limits { depth: DEPTH, timeout: self.config.timeout, write_hung: self.write_hung };
         let outcome = async {
             let geometry = self.protocol.log_in(node, &mut self.link, limits).await?;
+            self.write_hung = false;
             geometry.check()?;
             if is_again && !geometry.continues(&self.queue.geometry) {
                 return Err(Error::Changed);

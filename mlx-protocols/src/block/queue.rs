@@ -146,6 +146,11 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         self.len() == self.finished.len()
     }
 
+    pub(super) fn has_unanswered_write(&self) -> bool {
+        let is_write = |slot: &Slot| matches!(slot.action, Action::Write | Action::DurableWrite);
+        self.slots.iter().any(|slot| slot.phase == Phase::Sent && is_write(slot))
+    }
+
     /// The blocks of `io`, if the disk can do it.
     #[inline(always)]
     pub(super) fn check(&self, io: &Io) -> Result<u32, Error> {

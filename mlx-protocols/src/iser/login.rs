@@ -102,6 +102,8 @@ impl<'l, 'a> Login<'l, 'a> {
     fn stages(&self) -> u8 {
         match self.awaited {
             Awaited::Challenge => SECURITY << 2,
+            // A target that needs no proof would go on at once, and give none.
+            Awaited::Method if self.chap.as_ref().is_some_and(|chap| chap.is_mutual()) => SECURITY << 2,
             Awaited::Parameters => TRANSIT | OPERATIONAL << 2 | FULL_FEATURE,
             Awaited::Method | Awaited::Proof | Awaited::Transit => TRANSIT | SECURITY << 2 | OPERATIONAL,
         }

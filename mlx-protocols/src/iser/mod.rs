@@ -105,8 +105,7 @@ impl<H: Hal> Protocol<H> for Initiator<'_> {
                 is_complete = heard?;
             }
         }
-        self.unit = scsi::examine(&mut self.session, node, link, limits).await?;
-        Ok(self.unit.geometry)
+        scsi::examine(&mut self.session, &mut self.unit, node, link, limits).await
     }
 
     #[inline]
@@ -121,7 +120,7 @@ impl<H: Hal> Protocol<H> for Initiator<'_> {
 
     #[inline]
     fn decode(&mut self, message: &[u8], link: &mut Link<H>) -> Result<Answer, Error> {
-        scsi::answer(&mut self.session, message, link)
+        scsi::answer(&mut self.session, &mut self.unit, message, link)
     }
 
     async fn log_out(&mut self, node: &mut Node<'_, H>, link: &mut Link<H>) -> Result<(), Error> {

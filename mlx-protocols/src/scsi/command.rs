@@ -77,6 +77,8 @@ const fn short([a, b, c, d, e]: [u8; 5]) -> Cdb {
 }
 
 pub(super) const TEST_UNIT_READY: Cdb = short([0; 5]);
+/// It is answered at once, before the disk is ready.
+pub(super) const START_UNIT: Cdb = short([0x1b, 1, 0, 0, 1]);
 /// For the whole disk, and not answered before it is done.
 pub(super) const SYNCHRONIZE_CACHE: Cdb = short([0x35, 0, 0, 0, 0]);
 pub(super) const READ_CAPACITY_10: Cdb = short([0x25, 0, 0, 0, 0]);

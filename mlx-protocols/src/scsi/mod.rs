@@ -18,14 +18,14 @@ pub(crate) use self::status::{Ending, Sense};
 pub(crate) use self::survey::Unit;
 use self::survey::{LONGEST_ANSWER, Survey};
 pub(crate) use self::task::{Heard, Reply, Residual, Transport};
-use crate::block::{Answer, Limits};
+use crate::block::{Answer, Geometry, Limits};
 use crate::{Error, Link, Loan, Node};
 
 /// How long a unit that is busy or still starting is left alone.
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// Reads one message, and answers it if the target wants that.
-fn hear<H: Hal>(
+pub(crate) fn hear<H: Hal>(
     transport: &mut impl Transport,
     message: &[u8],
     link: &mut Link<H>,
@@ -40,10 +40,14 @@ fn hear<H: Hal>(
 /// What a message means for the reads, writes and flushes under way.
 pub(crate) fn answer<H: Hal>(
     transport: &mut impl Transport,
+    unit: &mut Unit,
     message: &[u8],
     link: &mut Link<H>,
 ) -> Result<Answer, Error> {
-    hear(transport, message, link)?.map_or(Ok(Answer::Nothing), Reply::answer)
+    let heard = hear(transport, message, link);
+    heard
+        .and_then(|reply| reply.map_or(Ok(Answer::Nothing), Reply::answer))
+        .inspect_err(|error| unit.note(error))
 }
 
 /// The time that is left until `deadline`. A target that keeps talking does not extend it.
@@ -58,10 +62,11 @@ pub(crate) fn time_left<H: Hal>(
 /// Asks the unit what it is, one command at a time. This also takes the unit attentions that greet a new session.
 pub(crate) async fn examine<H: Hal>(
     transport: &mut impl Transport,
+    unit: &mut Unit,
     node: &mut Node<'_, H>,
     link: &mut Link<H>,
     limits: Limits,
-) -> Result<Unit, Error> {
+) -> Result<Geometry, Error> {
     const WHAT: &str = "the inquiry about the disk";
     let deadline = node.now() + limits.timeout;
     let (mut survey, mut loan, mut buffer) = (Survey::new(), Loan::new(), node.buffer(LONGEST_ANSWER)?);
@@ -85,7 +90,7 @@ pub(crate) async fn examine<H: Hal>(
             let message = link.next_message(node, patience, WHAT).await?;
             let heard = hear(transport, &message, link);
             link.repost(message);
-            match heard? {
+            match heard.inspect_err(|error| unit.note(error))? {
                 Some(reply) if unsent.is_none() && reply.tag == u64::from(tag) => break reply,
                 Some(_) => return Err(Error::Protocol("it answered a command that was not sent")),
                 None => {}
@@ -96,7 +101,10 @@ pub(crate) async fn examine<H: Hal>(
             Ending::Good => survey.learn(Ok(reply.data(&buffer, length)?))?,
             Ending::Failed(status) => survey.learn(Err(status))?,
             // What it has said so far may no longer hold.
-            Ending::Changed(_) => survey = Survey::new(),
+            Ending::Changed(status) => {
+                unit.note(&status.into());
+                survey = Survey::new();
+            }
             Ending::Again(status) => {
                 let resume = node.now() + PAUSE;
                 if resume + PAUSE >= deadline {
@@ -108,5 +116,6 @@ pub(crate) async fn examine<H: Hal>(
             }
         }
     }
-    Ok(survey.unit(limits.depth))
+    *unit = survey.unit(limits.depth, *unit);
+    Ok(unit.geometry)
 }

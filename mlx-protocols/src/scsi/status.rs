@@ -76,6 +76,10 @@ impl Status {
         self.sense.key == ILLEGAL_REQUEST && matches!(self.sense.code, 0x20 | 0x24) && !self.sense.deferred
     }
 
+    pub(super) fn is_stopped(self) -> bool {
+        matches!(self.sense, Sense { key: NOT_READY, code: 0x04, qualifier: 0x02, .. })
+    }
+
     fn meaning(self) -> &'static str {
         match (self.status, self.sense.key, self.sense.code) {
             (BUSY | TASK_SET_FULL, ..) => "the target is busy",
@@ -102,6 +106,11 @@ impl From<Status> for Error {
         let code = u32::from_be_bytes([status, sense.key, sense.code, sense.qualifier]);
         Self::Status { meaning: failed.meaning(), code }
     }
+}
+
+/// Whether it is the unit attention that says that the medium may be another.
+pub(super) fn tells_of_new_medium(error: &Error) -> bool {
+    matches!(error, Error::Status { code, .. } if matches!(code.to_be_bytes(), [CHECK_CONDITION, UNIT_ATTENTION, 0x28, _]))
 }
 
 /// What to do about a command that has ended.

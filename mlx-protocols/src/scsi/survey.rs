@@ -1,15 +1,16 @@
 //! The questions that a login asks of a logical unit, and what their answers say.
 
 use super::command::{self, Cdb, Task};
-use super::status::Status;
+use super::status::{self, Status};
 use crate::Error;
 use crate::block::{Command, Geometry};
 
 /// Old units read only one byte of INQUIRY's allocation length.
 pub(super) const LONGEST_ANSWER: usize = 252;
 
-/// The largest transfer to a unit that states no limit: the least that Linux's iSER target is prepared for.
-const MODEST_TRANSFER: u32 = 512 << 10;
+/// As under Linux's initiators. A unit states its store's limit, and Linux's SRP target drops the answers to transfers
+/// that overflow its send queue.
+const LONGEST_TRANSFER: u32 = 512 << 10;
 
 const BLOCK_LIMITS: u8 = 0xb0;
 const IDENTIFICATION: u8 = 0x83;
@@ -20,6 +21,9 @@ const CACHING: u8 = 0x08;
 pub(crate) struct Unit {
     pub(crate) geometry: Geometry,
     flush: Cdb,
+    is_removable: bool,
+    /// How often it has told of a new medium, in any session.
+    media: u32,
 }
 
 impl Unit {
@@ -27,7 +31,7 @@ impl Unit {
         geometry: Geometry {
             block_size: 512,
             blocks: 0,
-            most_bytes: MODEST_TRANSFER,
+            most_bytes: LONGEST_TRANSFER,
             depth: 1,
             read_only: false,
             // Until it says otherwise, only a flush makes a write safe.
@@ -36,17 +40,27 @@ impl Unit {
             identity: 0,
         },
         flush: command::SYNCHRONIZE_CACHE,
+        is_removable: false,
+        media: 0,
     };
 
     #[inline]
     pub(crate) fn task(&self, command: &Command) -> Task {
         Task::of(command, &self.flush)
     }
+
+    /// Takes note of why a session or a survey has ended.
+    #[cold]
+    pub(super) fn note(&mut self, trouble: &Error) {
+        self.media = self.media.wrapping_add(status::tells_of_new_medium(trouble).into());
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Step {
     Readiness,
+    Starting,
+    Started,
     Barrier,
     Kind,
     LongCapacity,
@@ -73,7 +87,8 @@ impl Survey {
     pub(crate) fn question(&self) -> Option<(Cdb, u8)> {
         const MOST: u8 = LONGEST_ANSWER as u8;
         Some(match self.step {
-            Step::Readiness | Step::Barrier => (command::TEST_UNIT_READY, 0),
+            Step::Readiness | Step::Started | Step::Barrier => (command::TEST_UNIT_READY, 0),
+            Step::Starting => (command::START_UNIT, 0),
             Step::Kind => (command::inquiry(36), 36),
             Step::LongCapacity => (command::read_capacity_16(32), 32),
             Step::ShortCapacity => (command::READ_CAPACITY_10, 8),
@@ -100,10 +115,16 @@ impl Survey {
         };
         let geometry = &mut self.unit.geometry;
         self.step = match self.step {
-            Step::Readiness => answer.map(|_| Step::Barrier)?,
+            Step::Readiness if answer.is_err_and(Status::is_stopped) => Step::Starting,
+            Step::Starting => answer.map(|_| Step::Started)?,
+            Step::Readiness | Step::Started => answer.map(|_| Step::Barrier)?,
             // Not every unit takes ordered commands.
             Step::Barrier => Step::Kind,
-            Step::Kind => check_kind(answer?).map(|()| Step::LongCapacity)?,
+            Step::Kind => {
+                const REMOVABLE: u8 = 0x80;
+                self.unit.is_removable = answer?.get(1).is_some_and(|flags| flags & REMOVABLE != 0);
+                check_kind(answer?).map(|()| Step::LongCapacity)?
+            }
             Step::LongCapacity => match optional? {
                 Some(data) => set_capacity(geometry, number(data, 0, 8), number(data, 8, 4))?,
                 None => Step::ShortCapacity,
@@ -116,7 +137,8 @@ impl Survey {
             Step::Limits => {
                 let blocks = number(page(optional?, BLOCK_LIMITS), 4, 4).filter(|&blocks| blocks != 0);
                 if let Some(blocks) = blocks {
-                    geometry.most_bytes = (blocks * u64::from(geometry.block_size)).min(1 << 30) as u32;
+                    geometry.most_bytes =
+                        (blocks * u64::from(geometry.block_size)).min(LONGEST_TRANSFER.into()) as u32;
                 }
                 Step::Identity
             }
@@ -138,8 +160,11 @@ impl Survey {
     }
 
     /// SCSI states no depth: the transport holds back what the target has no room for.
-    pub(super) fn unit(&self, depth: usize) -> Unit {
-        Unit { geometry: Geometry { depth, ..self.unit.geometry }, ..self.unit }
+    pub(super) fn unit(&self, depth: usize, Unit { media, .. }: Unit) -> Unit {
+        // A removable unit's names are its drive's, and say nothing of the medium.
+        let medium = if self.unit.is_removable { u128::from(media) << 64 } else { 0 };
+        let identity = self.unit.geometry.identity | medium;
+        Unit { geometry: Geometry { depth, identity, ..self.unit.geometry }, media, ..self.unit }
     }
 }
 
@@ -230,7 +255,7 @@ mod tests {
             let answer = answers.iter().chain(&basics).find(|answer| answer.0 == [opcode, page]);
             survey.learn(answer.map(|answer| answer.1).ok_or(unknown))?;
         }
-        Ok(survey.unit(1))
+        Ok(survey.unit(1, Unit::UNKNOWN))
     }
 
     #[test]
@@ -240,9 +265,18 @@ mod tests {
         assert_eq!(plain.flush, command::TEST_UNIT_READY);
         // The second answer's page lies beyond the length that it states.
         for modes in [&[][..], &[3, 0, 0, 0, 8, 18, 0], &[6, 0, 0, 0, 0x0a, 1, 0]] {
-            let Unit { geometry, flush } = survey(&[([0x35, 0], &[]), ([0x1a, 8], modes)]).unwrap();
+            let Unit { geometry, flush, .. } = survey(&[([0x35, 0], &[]), ([0x1a, 8], modes)]).unwrap();
             assert!(geometry.write_cache && !geometry.fua && flush == command::SYNCHRONIZE_CACHE);
         }
+    }
+
+    #[test]
+    fn a_unit_can_only_lower_the_longest_transfer() {
+        let longest = |high_byte| {
+            let limits = [0, BLOCK_LIMITS, 0, 8, 0, 0, 0, 0, 0, 0, high_byte, 0];
+            survey(&[([0x12, BLOCK_LIMITS], &limits)]).unwrap().geometry.most_bytes
+        };
+        assert_eq!([longest(1), longest(64)], [128 << 10, 512 << 10]);
     }
 
     #[test]

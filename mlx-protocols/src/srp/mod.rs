@@ -79,6 +79,34 @@ impl Initiator {
     pub fn named(self, name: PortId) -> Self {
         Self { name: Some(name), ..self }
     }
+
+    /// Ends every command of the unit, as Linux's initiator does when it cannot abort one that hangs. An abort would
+    /// not reach those of an earlier connection.
+    async fn reset_unit<H: Hal>(
+        &mut self,
+        node: &mut Node<'_, H>,
+        link: &mut Link<H>,
+        limits: Limits,
+    ) -> Result<(), Error> {
+        const WHAT: &str = "the reset of the disk";
+        let deadline = node.now() + limits.timeout;
+        let mut is_sent = false;
+        loop {
+            if !is_sent && self.channel.may_send() {
+                link.send(&self.channel.start_reset())?;
+                is_sent = true;
+            }
+            let patience = scsi::time_left(node, deadline, WHAT)?;
+            let message = link.next_message(node, patience, WHAT).await?;
+            let heard = scsi::hear(&mut self.channel, &message, link);
+            link.repost(message);
+            match heard? {
+                Some(_) => return Err(Error::Protocol("it answered a command that was not sent")),
+                None if is_sent && !self.channel.is_resetting => return Ok(()),
+                None => {}
+            }
+        }
+    }
 }
 
 impl<H: Hal> Protocol<H> for Initiator {
@@ -97,8 +125,10 @@ impl<H: Hal> Protocol<H> for Initiator {
             Err(error @ Error::Rejected { data, .. }) => return Err(wire::refusal(&data).unwrap_or(error)),
             Err(error) => return Err(error),
         };
-        self.unit = scsi::examine(&mut self.channel, node, link, limits).await?;
-        Ok(self.unit.geometry)
+        if limits.write_hung {
+            self.reset_unit(node, link, limits).await?;
+        }
+        scsi::examine(&mut self.channel, &mut self.unit, node, link, limits).await
     }
 
     #[inline]
@@ -113,6 +143,6 @@ impl<H: Hal> Protocol<H> for Initiator {
 
     #[inline]
     fn decode(&mut self, message: &[u8], link: &mut Link<H>) -> Result<Answer, Error> {
-        scsi::answer(&mut self.channel, message, link)
+        scsi::answer(&mut self.channel, &mut self.unit, message, link)
     }
 }

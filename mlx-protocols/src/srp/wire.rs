@@ -7,6 +7,7 @@ use crate::Error;
 use crate::scsi::{Direction, Ending, Heard, Lun, Reply, Residual, Sense, Task, Transport};
 
 const LOGIN_REQUEST: u8 = 0x00;
+const TASK_MANAGEMENT: u8 = 0x01;
 const COMMAND: u8 = 0x02;
 const CREDIT_RESPONSE: u8 = 0x41;
 const EVENT_RESPONSE: u8 = 0x42;
@@ -101,6 +102,21 @@ struct CommandUnit {
     length: U32,
 }
 
+#[derive(Default, IntoBytes, Immutable)]
+#[repr(C)]
+struct TaskManagement {
+    opcode: u8,
+    reserved: [u8; 7],
+    tag: U64,
+    reserved_2: [u8; 4],
+    lun: [u8; 8],
+    reserved_3: [u8; 2],
+    function: u8,
+    reserved_4: u8,
+    managed_tag: U64,
+    reserved_5: [u8; 8],
+}
+
 /// What follows the header in a response. Response data comes next, and then sense data.
 #[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
@@ -181,6 +197,8 @@ pub(super) struct Channel {
     lun: [u8; 8],
     /// The request limit: how many more commands the target has room for. It can take credits back.
     credits: i32,
+    /// A reset of the unit awaits its answer. Nothing else is under way meanwhile.
+    pub(super) is_resetting: bool,
 }
 
 impl Channel {
@@ -195,7 +213,28 @@ impl Channel {
         {
             return Err(Error::Protocol("it takes no SRP command with a direct buffer descriptor"));
         }
-        Ok(Self { lun: lun.to_bytes(), credits: response.header.credits.get() })
+        Ok(Self { lun: lun.to_bytes(), credits: response.header.credits.get(), is_resetting: false })
+    }
+
+    /// The request to reset the logical unit.
+    pub(super) fn start_reset(&mut self) -> [u8; size_of::<TaskManagement>()] {
+        const LOGICAL_UNIT_RESET: u8 = 0x08;
+        (self.credits, self.is_resetting) = (self.credits.saturating_sub(1), true);
+        let (opcode, function) = (TASK_MANAGEMENT, LOGICAL_UNIT_RESET);
+        zerocopy::transmute!(TaskManagement { opcode, lun: self.lun, function, ..Default::default() })
+    }
+
+    /// `data` is the response data.
+    #[cold]
+    fn end_reset(&mut self, data: &[u8]) -> Result<Heard, Error> {
+        const COMPLETE: u8 = 0x00;
+        const NOT_SUPPORTED: u8 = 0x04;
+        self.is_resetting = false;
+        match *data.get(3).ok_or(TOO_SHORT)? {
+            // The survey's ordered command is what is left to try.
+            COMPLETE | NOT_SUPPORTED => Ok(Heard::Nothing),
+            code => Err(Error::Status { meaning: "the target could not reset the disk", code: code.into() }),
+        }
     }
 
     /// Reads a message that the target sent of its own accord.
@@ -258,8 +297,11 @@ impl Transport for Channel {
             return self.hear_request(header, body);
         }
         let (response, data) = Response::ref_from_prefix(body).map_err(|_| TOO_SHORT)?;
-        let (sense, residual) =
-            if response.flags == 0 { (&[][..], Residual::Under(0)) } else { response.details(data)? };
+        let (sense, residual) = match response.flags {
+            0 => (&[][..], Residual::Under(0)),
+            flags if flags & Response::HAS_RESPONSE != 0 && self.is_resetting => return self.end_reset(data),
+            _ => response.details(data)?,
+        };
         Ok(Heard::Reply(Reply {
             tag: header.tag.get(),
             ending: Ending::of(response.status, sense),

@@ -65,10 +65,8 @@ fn mutual_chap_proves_both_sides_with_a_new_challenge_each_time() {
 #[test]
 fn a_target_cannot_slip_past_mutual_chap() {
     for script in [
-        &[NO_PROOF][..],
-        &[(0, "AuthMethod=None")],
-        &[(0x81, "")],
-        &[(0x81, "AuthMethod=CHAP")],
+        &[(0, "AuthMethod=None")][..],
+        &[(0, "")],
         &[USE_CHAP, CHALLENGE, (0x81, "")],
         &[USE_CHAP, CHALLENGE, (0, "")],
         &[USE_CHAP, CHALLENGE, (0x81, "CHAP_N=other CHAP_R=0x35dac17841cb174be53c894ca2457c2c")],
@@ -77,7 +75,13 @@ fn a_target_cannot_slip_past_mutual_chap() {
     ] {
         assert_eq!(log_in(Some(&mut mutual()), script), Err(UNPROVEN), "{script:?}");
     }
-    for script in [&[AGREEMENT][..], &[(0x83, "")], &[USE_CHAP, (0x81, CHALLENGE.1)]] {
+    for script in [
+        &[AGREEMENT][..],
+        &[NO_PROOF],
+        &[(0x81, "AuthMethod=CHAP")],
+        &[(0x83, "")],
+        &[USE_CHAP, (0x81, CHALLENGE.1)],
+    ] {
         assert!(matches!(log_in(Some(&mut mutual()), script), Err(Error::Protocol(_))), "{script:?}");
     }
 }

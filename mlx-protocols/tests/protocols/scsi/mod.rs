@@ -227,6 +227,58 @@ fn passing_trouble_is_waited_out_and_lasting_trouble_reported() {
 }
 
 #[test]
+fn a_stopped_disk_is_started() {
+    on_both(async |scene| {
+        scene.unit.borrow_mut().is_stopped = true;
+        let mut disk = scene.open().await;
+        assert_eq!(scene.read_two(&mut disk).await, (Ok(()), None));
+    });
+}
+
+#[test]
+fn nothing_is_written_to_another_medium_in_the_same_drive() {
+    on_both(async |scene| {
+        let before = scene.medium(1, 512);
+        scene.unit.borrow_mut().is_removable = true;
+        // The news comes with the write, or with the next login.
+        for twists in [
+            &[(WRITE, Twist::Sense([6, 0x28, 0]))][..],
+            &[(WRITE, Twist::LosePower), (0x00, Twist::Sense([6, 0x28, 0]))],
+        ] {
+            let mut disk = scene.open().await;
+            twists.iter().for_each(|(opcode, twist)| scene.twist(*opcode, twist.clone()));
+            let done = disk.run(scene.node, scene.io(Io::write, 1, &[0xee; 512])).await;
+            assert_eq!((done.result, scene.medium(1, 512)), (Err(Error::Changed), before.clone()));
+            disk.close(scene.node).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn srp_resets_the_unit_only_after_a_write_has_hung_and_until_that_succeeds() {
+    on_both(async |scene| {
+        let unit = scene.unit;
+        let resets = || {
+            let heard = &unit.borrow().heard;
+            heard.iter().filter(|message| (message.len(), message[0], message[30]) == (48, 1, 8)).count()
+        };
+        let mut disk = scene.open().await;
+        scene.unit.borrow_mut().reset_codes.push_back(5);
+        for (opcode, twist, expected) in [
+            (READ, Twist::Silence, 0),
+            (WRITE, Twist::LosePower, 0),
+            (WRITE, Twist::Silence, 2),
+            (WRITE, Twist::LosePower, 2),
+        ] {
+            scene.twist(opcode, twist);
+            let io = scene.io(if opcode == READ { Io::read } else { Io::write }, 1, &[0xee; 512]);
+            disk.run(scene.node, io).await.result.unwrap();
+            assert_eq!(resets(), scene.choose(expected, 0));
+        }
+    });
+}
+
+#[test]
 fn a_read_that_moved_another_length_fails() {
     on_both(async |scene| {
         let mut disk = scene.open().await;

@@ -51,6 +51,10 @@ pub(super) struct Unit {
     pub(super) has_cache: bool,
     pub(super) has_fua: bool,
     pub(super) serial: u8,
+    pub(super) is_removable: bool,
+    pub(super) is_stopped: bool,
+    /// The response codes for the next resets of the unit. Later ones succeed.
+    pub(super) reset_codes: VecDeque<u8>,
     /// Each is for the next command with that opcode.
     pub(super) twists: VecDeque<(u8, Twist)>,
     /// The opcodes of the ordered commands.
@@ -70,6 +74,9 @@ impl Unit {
             has_cache: true,
             has_fua: true,
             serial: 1,
+            is_removable: false,
+            is_stopped: false,
+            reset_codes: VecDeque::new(),
             twists,
             ordered: Vec::new(),
             most_waiting: 0,
@@ -81,7 +88,11 @@ impl Unit {
     fn data_in(&mut self, cdb: &[u8]) -> Option<Vec<u8>> {
         Some(match (cdb[0], cdb[2]) {
             (0x00, _) => vec![],
-            (0x12, 0) => vec![0; 36],
+            (0x12, 0) => [&[0, u8::from(self.is_removable) << 7][..], &[0; 34]].concat(),
+            (0x1b, _) => {
+                self.is_stopped = cdb[4] != 1;
+                vec![]
+            }
             (0x12, 0x83) => vec![0, 0x83, 0, 5, 1, 3, 0, 1, self.serial],
             (0x12, 0xb0) => vec![0, 0xb0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 64],
             (0x1a, 8) => vec![6, 0, u8::from(self.has_fua) << 4, 0, 8, 1, u8::from(self.has_cache) << 2],
@@ -219,6 +230,12 @@ impl<H: Hal> Connection<'_, '_, H> {
                 answer[36..42].copy_from_slice(&message[36..42]);
                 return self.link.send(&answer);
             }
+            (Wire::Srp, _) if message[0] == 1 => {
+                let code = self.unit.borrow_mut().reset_codes.pop_front().unwrap_or(0);
+                let mut answer = self.response(&message[8..16], 0, &[], 0);
+                (answer[18], answer[35]) = (1, 4);
+                Some([&answer[..], &[0, 0, 0, code]].concat())
+            }
             (Wire::Iser, Some(0x46)) => Some(self.iscsi(0x26, 0x80, &message[44..48], &[])),
             _ => None,
         };
@@ -251,6 +268,7 @@ impl<H: Hal> Connection<'_, '_, H> {
         }
         // Like Linux's, it greets a session with a unit attention.
         let mut sense = (self.answered == 0).then_some([6, 0x29, 0]);
+        sense = sense.or((self.unit.borrow().is_stopped && cdb[0] != 0x1b).then_some([2, 0x04, 2]));
         match &twist {
             Some(Twist::Sense(given)) => sense = Some(*given),
             Some(Twist::Reset) => sense = Some([6, 0x29, 0]),

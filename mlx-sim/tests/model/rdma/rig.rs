@@ -135,7 +135,7 @@ impl Node {
     pub(crate) fn gid(&self) -> [u8; 16] {
         let [a, b, c, d, e, f] = self.card.mac();
         match self.card.lid() {
-            Some(_) => [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a, b, c, 3, 0, d, e, f],
+            Some(_) => [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a & !0x02, b, c, 3, 0, d, e, f],
             None => std::net::Ipv4Addr::new(10, d, e, f).to_ipv6_mapped().octets(),
         }
     }
