@@ -55,7 +55,7 @@ pub(crate) struct Arguments {
     /// For iSER: a file that sets username and password, and for mutual CHAP username_in and password_in
     #[arg(long, value_name = "FILE", value_parser = OsStringValueParser::new().try_map(chap::Secrets::read))]
     chap: Option<chap::Secrets>,
-    /// For srp://[GID]/TARGET/LUN: InfiniBand's service id, in hexadecimal [default: the first half of TARGET]
+    /// For `srp://[GID]/TARGET/LUN`: InfiniBand's service id, in hexadecimal [default: the first half of TARGET]
     #[arg(long, value_name = "ID", value_parser = srp::parse_service_id)]
     service_id: Option<u64>,
     /// For NFS: the ids that the server is told [default: this process's]
