@@ -16,7 +16,6 @@ start_server() {
     echo 4 >/proc/fs/nfsd/threads
 }
 stop_server() { echo 0 >/proc/fs/nfsd/threads; }
-has_grown() { (($(stat -c %s "$1") >= $2)); }
 
 modprobe -a nfsd rpcrdma
 mount -t nfsd nfsd /proc/fs/nfsd
@@ -81,9 +80,10 @@ passed "a copy each way crosses a pulled cable"
 
 # As in a crash, the server starts again without what it had only cached.
 rm "$share/big"
+echo 6000000 >"$OUT/card1.unplug-after"
 start_ours copy /tmp/nfs-source "$url/big"
-await has_grown "$share/big" 5000000
-pull_cable
+await test -e "$OUT/card1.unplugged"
+[[ -s $share/big ]] || fail "nothing was written before the pull"
 stop_server
 : >"$share/big"
 start_server

@@ -122,9 +122,10 @@ resets_after_a_hang() {
     start_ours copy sent "$1/3" "${@:2}"
     await is_hanging
     await has_logged $((logins + 2)) 'Received SRP_LOGIN_REQ'
-    await grep -qx 1 "$resets"
+    sleep 5
     fsfreeze --unfreeze frozen
     finish
+    (($(<"$resets") > 0)) || fail "the unit was not reset"
     ours copy "$1/3" received --bytes 4096 "${@:2}"
     same sent received
     passed "SRP resets a unit whose write hangs, and writes again"

@@ -46,6 +46,8 @@ failed=()
 for script in "${@:2}"; do
     dmesg --read-clear >>"$OUT/earlier-kernel.log"
     bash "$IN/$script" || failed+=("$script")
+    # A script that fails may leave this frozen, and the guest could then not power off.
+    fsfreeze --unfreeze /tmp/scsi/frozen 2>/dev/null || true
     rm -f "$OUT"/card1.unplug{ged,-after}
 done
 ((${#failed[@]} == 0)) || fail "over $SETTING: ${failed[*]}"

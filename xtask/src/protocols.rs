@@ -1,6 +1,7 @@
 //! The storage, file and message protocols against Linux's, in each setting. tshark reads all that our card carried.
 
 use std::path::Path;
+use std::thread;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use xshell::{Shell, cmd};
@@ -30,21 +31,37 @@ pub(crate) fn check(context: &Context) -> Result<Outcome> {
             scripts.extend((name != "protocol-helpers.sh").then(|| name.to_owned()));
         }
     }
-    for (setting, profile) in SETTINGS {
-        let captures = shell.create_temp_dir()?;
-        let capture = format!("--sim=--capture={}", text(captures.path())?);
-        let mut options = vec!["--sim=--roce", "--minutes=60", &capture];
-        options.extend(
-            files.iter().map(String::as_str).chain([setting]).chain(scripts.iter().map(String::as_str)),
-        );
-        run(context, "protocols.sh", &[profile; 2], &options)?;
-        dissect(shell, &captures.path().join("card1.pcap")).with_context(|| format!("over {setting}"))?;
-    }
+    apt::install(shell, &["tshark"])?;
+    let (full, files, scripts) = (context.full, &files, &scripts);
+    // Side by side, since each mostly waits for connections to time out.
+    let outcomes = thread::scope(|scope| {
+        let runs = SETTINGS.map(|(setting, profile)| {
+            let shell = shell.clone();
+            scope.spawn(move || {
+                let captures = shell.create_temp_dir()?;
+                let capture = format!("--sim=--capture={}", text(captures.path())?);
+                let mut options = vec!["--sim=--roce", "--minutes=60", &capture];
+                options.extend(
+                    files
+                        .iter()
+                        .map(String::as_str)
+                        .chain([setting])
+                        .chain(scripts.iter().map(String::as_str)),
+                );
+                run(&Context { shell: &shell, full }, "protocols.sh", &[profile; 2], &options)
+                    .and_then(|()| dissect(&shell, &captures.path().join("card1.pcap")))
+                    .with_context(|| format!("over {setting}"))
+            })
+        });
+        runs.map(|run| run.join().expect("a setting panicked"))
+    });
+    let failures: Vec<_> =
+        outcomes.iter().filter_map(|outcome| Some(format!("{:#}", outcome.as_ref().err()?))).collect();
+    ensure!(failures.is_empty(), "{}", failures.join("; "));
     Ok(Outcome::Passed)
 }
 
 fn dissect(shell: &Shell, capture: &Path) -> Result<()> {
-    apt::install(shell, &["tshark"])?;
     let fields = ["frame.number", "frame.protocols", "infiniband.cm.req.serviceid.dport", "_ws.malformed"];
     let fields = fields.map(|field| format!("-e{field}"));
     // Only in a second pass does it put a write chunk's data back into an NFS reply.
