@@ -41,6 +41,6 @@ fuzz_target!(|input: (&[u8], Vec<(&[u8], &[u8])>)| {
         }
         let answer = if let Ending::Failed(status) = ending { Err(status) } else { Ok(data) };
         questions += usize::from(survey.question().is_some() && survey.learn(answer).is_ok());
-        assert!(questions <= 11);
+        assert!(questions <= 10);
     }
 });

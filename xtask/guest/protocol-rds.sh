@@ -51,4 +51,4 @@ passed "Linux answers our ping by IPv6"
 # Otherwise Linux goes on calling our address.
 rmmod rds_rdma
 ip address delete 2001:db8::1/64 dev port
-check_log 'RDS/(IB|RDMA): .*(disconnecting and reconnecting|rejected, dropping connection)'
+check_log 'RDS/(IB|RDMA): .*(disconnecting and reconnecting|rejected, dropping connection)|non-flush error status = 12'

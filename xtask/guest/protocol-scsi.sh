@@ -94,25 +94,6 @@ is_hanging() { grep -q '[1-9]$' "/sys/block/${slow#/dev/}/inflight"; }
 # has_logged COUNT PATTERN
 has_logged() { (($(dmesg | grep -c "$2") >= $1)); }
 
-# waits_for_old_writes URL OPTION...: a write hangs, and outlives its connection.
-waits_for_old_writes() {
-    local logins early
-    fsfreeze --freeze frozen
-    start_ours copy sent "$1/3" "${@:2}"
-    await is_hanging
-    kill -TERM "$started"
-    wait "$started" || true
-    logins=$(dmesg | grep -c 'Received SRP_LOGIN_REQ')
-    start_ours copy "$1/3" received --bytes 0 "${@:2}"
-    await has_logged $((logins + 1)) 'Received SRP_LOGIN_REQ'
-    sleep 5
-    early=$(grep copied /tmp/started || true)
-    fsfreeze --unfreeze frozen
-    finish
-    [[ -z $early ]] || fail "the login did not wait for the old write"
-    passed "an SRP login waits for the writes of the last connection"
-}
-
 # resets_after_a_hang URL OPTION...: a write hangs for longer than the initiator waits.
 resets_after_a_hang() {
     local resets=$lio/core/${disks[3]}/statistics/scsi_tgt_dev/resets logins
@@ -145,8 +126,7 @@ over_srp() {
 
     copies SRP "$url" --initiator "$name"
     withstands SRP "$url" --initiator "$name"
-    waits_for_old_writes "$url" --initiator "$name"
-    [[ $SETTING != roce ]] || resets_after_a_hang "$url" --initiator "$name"
+    resets_after_a_hang "$url" --initiator "$name"
     [[ $SETTING != infiniband ]] || copies "SRP by service id" "srp://[$gid]/$guid" --initiator "$name"
     refused 'another port identifier' ours copy "srp://$THEIRS:5555/0000000000000009/0" received --initiator "$name"
 
@@ -172,8 +152,6 @@ over_iser() {
     offer "$group" "$name"
     # A window of 4 commands is smaller than our depth.
     echo 4 >"$group/acls/$name/cmdsn_depth"
-    echo 0 >"$group/acls/$name/attrib/nopin_timeout"
-    echo 'format "Got NOPOUT Ping" +p' >/proc/dynamic_debug/control
 
     # ib_isert disconnects at once after a refusal, which Soft-RoCE may not have sent by then.
     local hung_up=
@@ -199,16 +177,7 @@ over_iser() {
     ours copy "$url/2" received --chap one-way
     withstands "iSER with mutual CHAP" "$url" --chap mutual
 
-    # Over iSER, Linux pings only if that is turned on during the session.
-    fsfreeze --freeze frozen
-    start_ours copy sent "$url/3" --chap mutual
-    await is_hanging
-    echo 3 >"$group/acls/$name/attrib/nopin_timeout"
-    await has_logged 2 'Got NOPOUT Ping Response'
-    fsfreeze --unfreeze frozen
-    finish
-    same sent frozen/disk --bytes=4096
-    passed "iSER answers the target's pings while a write hangs"
+    # Pings are left untested. Linux sends none over iSER, and ib_isert crashes if it is made to.
     echo 0 >"$group/enable"
 }
 

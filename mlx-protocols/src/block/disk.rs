@@ -72,7 +72,7 @@ pub struct Disk<H: Hal, P, const DEPTH: usize = 32> {
     state: State,
     next_watch: Duration,
     reconnections: u32,
-    write_hung: bool,
+    has_stray_write: bool,
 }
 
 impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
@@ -86,7 +86,7 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
             state: State::Up,
             next_watch: Duration::ZERO,
             reconnections: 0,
-            write_hung: false,
+            has_stray_write: false,
         };
         disk.log_in(node, false).await?;
         Ok(disk)
@@ -184,7 +184,6 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
             self.next_watch = now.saturating_add(WATCH_PERIOD);
             if let (Err(error), State::Up) = (self.queue.watch(now, &self.config, self.trouble()), self.state)
             {
-                self.write_hung = self.queue.has_unanswered_write();
                 self.lose(error);
             }
         }
@@ -254,6 +253,8 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
     }
 
     fn lose(&mut self, cause: Error) {
+        // Not where the target told of a reset, or two initiators could reset the disk in turn for ever.
+        self.has_stray_write |= !matches!(cause, Error::Status { .. }) && self.queue.has_unanswered_write();
         self.state = State::Lost(cause);
         self.link.fail(cause);
         self.queue.stop();
@@ -281,10 +282,11 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
     }
 
     async fn log_in(&mut self, node: &mut Node<'_, H>, is_again: bool) -> Result<(), Error> {
-        let limits = Limits { depth: DEPTH, timeout: self.config.timeout, write_hung: self.write_hung };
+        let limits =
+            Limits { depth: DEPTH, timeout: self.config.timeout, has_stray_write: self.has_stray_write };
         let outcome = async {
             let geometry = self.protocol.log_in(node, &mut self.link, limits).await?;
-            self.write_hung = false;
+            self.has_stray_write = false;
             geometry.check()?;
             if is_again && !geometry.continues(&self.queue.geometry) {
                 return Err(Error::Changed);

@@ -57,9 +57,9 @@ pub struct Limits {
     pub depth: usize,
     /// How long to wait for each answer.
     pub timeout: Duration,
-    /// Whether a write was unanswered when the last connection timed out. The target may still be at it, and it could
+    /// Whether a write was unanswered when the last connection failed. The target may still be at it, and it could
     /// undo a later one.
-    pub write_hung: bool,
+    pub has_stray_write: bool,
 }
 
 impl Limits {

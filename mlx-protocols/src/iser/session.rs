@@ -138,9 +138,7 @@ impl Transport for Session {
         const READS: u8 = 0x40;
         const WRITES: u8 = 0x20;
         const SIMPLE: u8 = 0x01;
-        const ORDERED: u8 = 0x02;
-        let attribute = if task.is_ordered { ORDERED } else { SIMPLE };
-        let mut header = self.header(wire::COMMAND, FINAL | attribute, task.tag.into());
+        let mut header = self.header(wire::COMMAND, FINAL | SIMPLE, task.tag.into());
         self.next_command = self.next_command.wrapping_add(1);
         (header.lun, header.transfer, header.tail) = (self.lun, (task.data.length as u32).into(), task.cdb);
         let buffer = Steering { key: task.data.key.into(), address: task.data.address.into() };

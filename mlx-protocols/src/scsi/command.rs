@@ -34,8 +34,6 @@ pub(crate) struct Task {
     pub(crate) tag: u16,
     pub(crate) cdb: Cdb,
     pub(crate) direction: Direction,
-    /// It starts only once every earlier command has ended.
-    pub(crate) is_ordered: bool,
     /// Shorter than 4 GiB.
     pub(crate) data: RemoteRegion,
 }
@@ -53,7 +51,7 @@ impl Task {
             Action::DurableWrite => (transfer(WRITE_10, FORCE_UNIT_ACCESS, command), Direction::Out),
             Action::Flush => (*flush, Direction::None),
         };
-        Self { tag: command.tag, cdb, direction, is_ordered: false, data: command.data }
+        Self { tag: command.tag, cdb, direction, data: command.data }
     }
 }
 

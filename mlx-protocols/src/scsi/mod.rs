@@ -79,7 +79,7 @@ pub(crate) async fn examine<H: Hal>(
         let lent = link.lend(&mut loan, buffer, Access::REMOTE_WRITE)?;
         let direction = if length == 0 { Direction::None } else { Direction::In };
         let data = RemoteRegion { length: length.into(), ..lent };
-        let mut unsent = Some(Task { tag, cdb, direction, is_ordered: survey.is_ordered(), data });
+        let mut unsent = Some(Task { tag, cdb, direction, data });
         let reply = loop {
             if let Some(task) = unsent.take_if(|_| transport.may_send()) {
                 let mut message = [0; 128];

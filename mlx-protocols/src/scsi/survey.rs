@@ -61,7 +61,6 @@ enum Step {
     Readiness,
     Starting,
     Started,
-    Barrier,
     Kind,
     LongCapacity,
     ShortCapacity,
@@ -87,7 +86,7 @@ impl Survey {
     pub(crate) fn question(&self) -> Option<(Cdb, u8)> {
         const MOST: u8 = LONGEST_ANSWER as u8;
         Some(match self.step {
-            Step::Readiness | Step::Started | Step::Barrier => (command::TEST_UNIT_READY, 0),
+            Step::Readiness | Step::Started => (command::TEST_UNIT_READY, 0),
             Step::Starting => (command::START_UNIT, 0),
             Step::Kind => (command::inquiry(36), 36),
             Step::LongCapacity => (command::read_capacity_16(32), 32),
@@ -98,12 +97,6 @@ impl Survey {
             Step::Flushing => (command::SYNCHRONIZE_CACHE, 0),
             Step::Done => return None,
         })
-    }
-
-    /// Whether that command is to wait for all earlier ones. Linux's SRP target takes a new login while writes of the
-    /// old connection are still in its backing store, and one of them could otherwise undo a later write.
-    pub(super) fn is_ordered(&self) -> bool {
-        self.step == Step::Barrier
     }
 
     /// Takes the answer to [`question`](Self::question).
@@ -117,9 +110,7 @@ impl Survey {
         self.step = match self.step {
             Step::Readiness if answer.is_err_and(Status::is_stopped) => Step::Starting,
             Step::Starting => answer.map(|_| Step::Started)?,
-            Step::Readiness | Step::Started => answer.map(|_| Step::Barrier)?,
-            // Not every unit takes ordered commands.
-            Step::Barrier => Step::Kind,
+            Step::Readiness | Step::Started => answer.map(|_| Step::Kind)?,
             Step::Kind => {
                 const REMOVABLE: u8 = 0x80;
                 self.unit.is_removable = answer?.get(1).is_some_and(|flags| flags & REMOVABLE != 0);

@@ -125,7 +125,7 @@ impl<H: Hal> Protocol<H> for Initiator {
             Err(error @ Error::Rejected { data, .. }) => return Err(wire::refusal(&data).unwrap_or(error)),
             Err(error) => return Err(error),
         };
-        if limits.write_hung {
+        if limits.has_stray_write {
             self.reset_unit(node, link, limits).await?;
         }
         scsi::examine(&mut self.channel, &mut self.unit, node, link, limits).await

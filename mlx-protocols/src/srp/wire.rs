@@ -92,7 +92,7 @@ struct CommandUnit {
     reserved_2: [u8; 4],
     lun: [u8; 8],
     reserved_3: u8,
-    /// 0 for a simple task.
+    /// Always 0, a simple task. An ordered one stops Linux's target for good once it has aborted any command.
     attribute: u8,
     /// The second byte would lengthen the CDB.
     reserved_4: [u8; 2],
@@ -231,7 +231,6 @@ impl Channel {
         const NOT_SUPPORTED: u8 = 0x04;
         self.is_resetting = false;
         match *data.get(3).ok_or(TOO_SHORT)? {
-            // The survey's ordered command is what is left to try.
             COMPLETE | NOT_SUPPORTED => Ok(Heard::Nothing),
             code => Err(Error::Status { meaning: "the target could not reset the disk", code: code.into() }),
         }
@@ -267,7 +266,6 @@ impl Transport for Channel {
     #[inline]
     fn encode(&mut self, task: &Task, message: &mut [u8; 128]) -> usize {
         const DESCRIPTOR: usize = 16;
-        const ORDERED: u8 = 2;
         self.credits = self.credits.saturating_sub(1);
         let (buffer_formats, length) = match task.direction {
             Direction::None => (0x00, size_of::<CommandUnit>() - DESCRIPTOR),
@@ -279,7 +277,6 @@ impl Transport for Channel {
             buffer_formats,
             tag: u64::from(task.tag).into(),
             lun: self.lun,
-            attribute: if task.is_ordered { ORDERED } else { 0 },
             cdb: task.cdb,
             address: task.data.address.into(),
             key: task.data.key.into(),

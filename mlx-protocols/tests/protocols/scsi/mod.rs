@@ -159,7 +159,6 @@ fn many_writes_stay_within_the_targets_window() {
         }
         assert!(scene.medium(0, data.len()) == data);
         assert_eq!(scene.unit.borrow().most_waiting, WINDOW as usize);
-        assert_eq!(scene.unit.borrow().ordered, [0x00]);
         assert!(disk.read(scene.node, 0, scene.node.buffer(data.len()).unwrap()).await.unwrap()[..] == data);
         disk.close(scene.node).await.unwrap();
         let farewells = Vec::from_iter(scene.unit.borrow().heard.iter().map(|message| message[28]));
@@ -255,7 +254,7 @@ fn nothing_is_written_to_another_medium_in_the_same_drive() {
 }
 
 #[test]
-fn srp_resets_the_unit_only_after_a_write_has_hung_and_until_that_succeeds() {
+fn srp_resets_the_unit_only_after_a_write_went_unanswered_and_until_that_succeeds() {
     on_both(async |scene| {
         let unit = scene.unit;
         let resets = || {
@@ -266,9 +265,10 @@ fn srp_resets_the_unit_only_after_a_write_has_hung_and_until_that_succeeds() {
         scene.unit.borrow_mut().reset_codes.push_back(5);
         for (opcode, twist, expected) in [
             (READ, Twist::Silence, 0),
-            (WRITE, Twist::LosePower, 0),
+            (WRITE, Twist::Reset, 0),
             (WRITE, Twist::Silence, 2),
-            (WRITE, Twist::LosePower, 2),
+            (READ, Twist::LosePower, 2),
+            (WRITE, Twist::LosePower, 3),
         ] {
             scene.twist(opcode, twist);
             let io = scene.io(if opcode == READ { Io::read } else { Io::write }, 1, &[0xee; 512]);

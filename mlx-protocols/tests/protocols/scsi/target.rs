@@ -57,8 +57,6 @@ pub(super) struct Unit {
     pub(super) reset_codes: VecDeque<u8>,
     /// Each is for the next command with that opcode.
     pub(super) twists: VecDeque<(u8, Twist)>,
-    /// The opcodes of the ordered commands.
-    pub(super) ordered: Vec<u8>,
     pub(super) most_waiting: usize,
     /// The initiator's messages that were neither commands nor logins.
     pub(super) heard: Vec<Vec<u8>>,
@@ -78,7 +76,6 @@ impl Unit {
             is_stopped: false,
             reset_codes: VecDeque::new(),
             twists,
-            ordered: Vec::new(),
             most_waiting: 0,
             heard,
         }
@@ -257,9 +254,11 @@ impl<H: Hal> Connection<'_, '_, H> {
         if self.wire == Wire::Iser {
             assert_eq!(number(&message[52..56]), u64::from(self.answered + 1), "CmdSN");
         }
-        if message[29] & 7 == 2 {
-            self.unit.borrow_mut().ordered.push(cdb[0]);
-        }
+        assert_eq!(
+            message[29] & 7,
+            u8::from(self.wire == Wire::Iser),
+            "only simple tasks are safe under Linux"
+        );
         let twist =
             self.unit.borrow_mut().twists.pop_front_if(|twist| twist.0 == cdb[0]).map(|twist| twist.1);
         if let Some(Twist::LosePower | Twist::Reset) = twist {
