@@ -35,8 +35,9 @@ pub(super) async fn converse(
         .connect_with(asking.as_ref().unwrap(), if migrates { request.alternate(route) } else { request })?;
     let mut pairs = Vec::new();
     loop {
-        management.serve(device).await?;
-        device.health()?;
+        // A failed device's queues say only that it has failed, and not why.
+        let served = management.serve(device).await;
+        device.health().and(served)?;
         match management.next_event() {
             None => pause(card).await,
             Some((id, Event::ServiceRequested { .. })) => {

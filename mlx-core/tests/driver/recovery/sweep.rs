@@ -33,6 +33,8 @@ const MAY_BE_REFUSED: [Opcode; 9] = [
     Opcode::QUERY_RQ,
     Opcode::MODIFY_RQ,
 ];
+/// A connection does without its alternate path.
+const FOR_ALTERNATE: [Opcode; 2] = [Opcode::RTS2RTS_QP, Opcode::QUERY_QP];
 /// On the card's clock, for a whole run.
 const LONGEST_RUN: Duration = Duration::from_secs(20);
 /// Each look at the clock takes 10 µs of it.
@@ -110,16 +112,13 @@ impl Subject {
     }
 
     /// Without a doorbell page of its own, a queue pair does without BlueFlame. A manager asks again,
-    /// and needs no step 1 of the interface. A connection does without its alternate path.
+    /// and needs no step 1 of the interface.
     fn does_without(self, opcode: Opcode) -> bool {
         MAY_BE_REFUSED.contains(&opcode)
+            || self == Self::Management && FOR_ALTERNATE.contains(&opcode)
             || matches!(
                 (self, opcode),
-                (Self::Roce, Opcode::ALLOC_UAR)
-                    | (
-                        Self::Management,
-                        Opcode::MAD_IFC | Opcode::QUERY_ISSI | Opcode::RTS2RTS_QP | Opcode::QUERY_QP
-                    )
+                (Self::Roce, Opcode::ALLOC_UAR) | (Self::Management, Opcode::MAD_IFC | Opcode::QUERY_ISSI)
             )
     }
 }
@@ -240,7 +239,16 @@ fn sweep(
             None if card.pending_faults() != 0 => return true,
             None => {
                 let refused = card.rejections().first().map(|command| command.opcode);
-                if !refused.is_some_and(|opcode| case.0.does_without(opcode)) {
+                // The card has no record of a command that went astray, so a run without faults tells which it was.
+                let was_for_alternate = || {
+                    let opcode = run(case, |_, _| {}).0.commands()[count].opcode;
+                    case.0 == Subject::Management && FOR_ALTERNATE.contains(&opcode)
+                };
+                let is_excused = match fault {
+                    Fault::UndeliveredCommand(_) => was_for_alternate(),
+                    _ => refused.is_some_and(|opcode| case.0.does_without(opcode)),
+                };
+                if !is_excused {
                     unnoticed.push((count, refused));
                 }
             }
@@ -312,7 +320,8 @@ fn each_command_can_hang() {
 #[test]
 #[ignore = "`cargo xtask ci --full recovery` runs it"]
 fn each_command_can_be_answered_after_its_time() {
-    let fault = Fault::LateCommand(Duration::from_millis(310));
+    // An answer counts if it is there at the next look, and steps can be 20 ms apart.
+    let fault = Fault::LateCommand(Duration::from_millis(330));
     sweep_commands(fault, |error| matches!(error, Error::Timeout { .. }));
 }
 
