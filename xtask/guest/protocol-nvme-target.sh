@@ -69,4 +69,4 @@ umount /tmp/mount
 passed "ext4 passes fio --verify and fsck across a pulled cable"
 
 rm /tmp/{disk,copy,file}
-check_log 'nvme nvme[0-9]|block nvme0n1: no usable path|nvme_ns_head_submit_bio: .* suppressed'
+check_log 'nvme nvme[0-9]|block nvme0n1: no usable path'

@@ -90,10 +90,12 @@ expect_both() {
 # check_log PATTERN: the kernel has not warned since `dmesg --clear`, but for lines that match.
 check_log() {
     local busy_host='sched: DL replenish|hrtimer: interrupt took'
+    # The messages that it counts are judged by their first ones.
+    local rate_limit='callbacks suppressed'
     {
         dmesg --level=emerg,alert,crit,err,warn
         dmesg --level=notice,info | grep -iE 'mlx5.*(fail|error|syndrome)' || true
-    } | grep -vE "$busy_host${1:+|$1}" >/tmp/warnings || true
+    } | grep -vE "$busy_host|$rate_limit${1:+|$1}" >/tmp/warnings || true
     [[ ! -s /tmp/warnings ]] || fail "the kernel warned: $(cat /tmp/warnings)"
     echo "ok: the kernel's log is clean"
 }
