@@ -12,7 +12,7 @@ use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::work_request::{ControlSegment, DataSegment};
 use mlx_core::{Operation, QueueError};
 use mlx_fuzz::Damage;
-use mlx_fuzz::kept::{Played, assert_buffers_return};
+use mlx_fuzz::kept::{Kept, Played, assert_buffers_return};
 use mlx_interposer::{Bus, Interposer, WorkRing};
 use mlx_sim::Profile;
 
@@ -72,10 +72,13 @@ struct Run {
     lied: bool,
 }
 
+thread_local! {
+    static BENCHES: Kept<Profile, Played> = Kept::default();
+}
+
 fuzz_target!(|input: Input| {
-    Played::run(if input.needs_inline_header { Profile::Cx4Lx } else { Profile::Cx5 }, |bench| {
-        run(bench, &input)
-    });
+    let profile = if input.needs_inline_header { Profile::Cx4Lx } else { Profile::Cx5 };
+    BENCHES.with(|kept| kept.with(profile, || Played::start(profile), |it| it.run(&|it| run(it, &input))));
 });
 
 fn run(bench: &mut Played, input: &Input) {

@@ -12,7 +12,7 @@ use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::work_queue::CreateReceiveQueue;
 use mlx_core::regs::work_request::DataSegment;
 use mlx_core::{CompletionConfig, Operation};
-use mlx_fuzz::kept::{Played, assert_buffers_return};
+use mlx_fuzz::kept::{Kept, Played, assert_buffers_return};
 use mlx_fuzz::traffic::Recipe;
 use mlx_fuzz::{Damage, pick};
 use mlx_sim::Profile;
@@ -38,7 +38,14 @@ enum Action {
     Neighbour,
 }
 
-fuzz_target!(|input: Input| Played::run(Profile::Cx4Lx, |bench| run(bench, &input)));
+thread_local! {
+    static BENCHES: Kept<Profile, Played> = Kept::default();
+}
+
+fuzz_target!(|input: Input| {
+    let profile = Profile::Cx4Lx;
+    BENCHES.with(|kept| kept.with(profile, || Played::start(profile), |it| it.run(&|it| run(it, &input))));
+});
 
 fn run(bench: &mut Played, input: &Input) {
     let Played { card, device, bus, .. } = bench;

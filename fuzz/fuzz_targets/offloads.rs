@@ -7,9 +7,10 @@ use libfuzzer_sys::fuzz_target;
 use mlx_core::Operation;
 use mlx_core::dma::{Checksums, PoolConfig};
 use mlx_core::ethernet::SendConfig;
-use mlx_fuzz::kept::{Modelled, assert_buffers_return};
+use mlx_fuzz::kept::{Kept, Modelled, assert_buffers_return};
 use mlx_fuzz::traffic::{Asked, Recipe, VXLAN_PORT};
 use mlx_fuzz::{PHYSICAL, pick};
+use mlx_sim::Profile;
 
 #[derive(Arbitrary, Debug)]
 struct Input {
@@ -19,7 +20,14 @@ struct Input {
     frames: Vec<(Recipe, Asked)>,
 }
 
-fuzz_target!(|input: Input| Modelled::run(pick(&PHYSICAL, input.profile), |bench| run(bench, &input)));
+thread_local! {
+    static BENCHES: Kept<Profile, Modelled> = Kept::default();
+}
+
+fuzz_target!(|input: Input| {
+    let profile = pick(&PHYSICAL, input.profile);
+    BENCHES.with(|kept| kept.with(profile, || Modelled::start(profile), |it| it.run(&|it| run(it, &input))));
+});
 
 fn run(bench: &mut Modelled, input: &Input) {
     let Modelled { card, device, wire, .. } = bench;

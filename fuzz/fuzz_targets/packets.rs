@@ -2,6 +2,8 @@
 
 #![no_main]
 
+use std::any::Any;
+use std::cell::RefCell;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
@@ -10,32 +12,54 @@ use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use libfuzzer_sys::fuzz_target;
 use mlx_core::Operation;
 use mlx_core::dma::PoolConfig;
-use mlx_core::ethernet::{Filter, ReceiveConfig, Rewrite, RssConfig, Rule};
-use mlx_fuzz::kept::{Modelled, assert_buffers_return};
+use mlx_core::ethernet::{Filter, ReceiveConfig, ReceiveQueue, Rewrite, RssConfig, Rule};
+use mlx_fuzz::kept::{Kept, Modelled};
 use mlx_fuzz::traffic::Recipe;
 use mlx_fuzz::{PHYSICAL, pick};
+use mlx_sim::{Profile, SimHal};
 
 const DEPTH: usize = 8;
 
 #[derive(Arbitrary, Debug)]
 struct Input {
     profile: u8,
-    merge: bool,
-    strip: bool,
-    xor: bool,
+    setting: Setting,
     frames: Vec<Recipe>,
 }
 
-fuzz_target!(|input: Input| Modelled::run(pick(&PHYSICAL, input.profile), |bench| run(bench, &input)));
+#[derive(Arbitrary, Clone, Copy, Debug, PartialEq)]
+struct Setting {
+    merge: bool,
+    strip: bool,
+    xor: bool,
+}
 
-fn run(bench: &mut Modelled, input: &Input) {
-    let Modelled { card, device, wire, .. } = bench;
-    let delay = &mut card.delay();
+/// What the frames pass through. Making it takes dozens of commands, so it is kept too.
+struct Steering {
+    rx: RefCell<ReceiveQueue<SimHal>>,
+    /// The pool's buffers while the ring is full.
+    available: usize,
+    _rules: Box<dyn Any>,
+}
+
+thread_local! {
+    static BENCHES: Kept<(Profile, Setting), (Modelled, Steering)> = Kept::default();
+}
+
+fuzz_target!(|input: Input| {
+    let key = (pick(&PHYSICAL, input.profile), input.setting);
+    let run = |(bench, steering): &mut (Modelled, Steering)| bench.run(&|it| run(it, steering, &input.frames));
+    BENCHES.with(|kept| kept.with(key, || start(key), run));
+});
+
+fn start((profile, setting): (Profile, Setting)) -> (Modelled, Steering) {
+    let mut bench = Modelled::start(profile);
+    let (device, delay) = (&mut bench.device, &mut bench.card.delay());
     let pool = device.create_pool(PoolConfig::new(64)).unwrap();
-    let config = ReceiveConfig::new().depth(DEPTH).strip_vlan(input.strip);
-    let config = if input.merge { config.lro(8192) } else { config };
-    let mut rx = device.create_receive_queue(&pool, config).wait(delay).unwrap();
-    let hash = if input.xor { RssConfig::new().xor() } else { RssConfig::new().symmetric(true) };
+    let config = ReceiveConfig::new().depth(DEPTH).strip_vlan(setting.strip);
+    let config = if setting.merge { config.lro(8192) } else { config };
+    let rx = device.create_receive_queue(&pool, config).wait(delay).unwrap();
+    let hash = if setting.xor { RssConfig::new().xor() } else { RssConfig::new().symmetric(true) };
     let group = device.create_rss_group([&rx], hash).wait(delay).unwrap();
     device.steer(&group, Filter::new().promiscuous(true)).wait(delay).unwrap();
     let rules = [
@@ -47,9 +71,13 @@ fn run(bench: &mut Modelled, input: &Input) {
     let same_port = Rule::new().udp().destination_port(9).rewrite(Rewrite::new().destination_port(9));
     let further =
         [same_port, Rule::new().inner(Rule::new().tcp())].map(|rule| device.add_rule(&rx, rule).wait(delay));
+    (bench, Steering { rx: rx.into(), available: pool.available(), _rules: Box::new((rules, further, group)) })
+}
 
+fn run(bench: &mut Modelled, steering: &Steering, frames: &[Recipe]) {
+    let (Modelled { card, wire, .. }, rx) = (&*bench, &mut *steering.rx.borrow_mut());
     let (mut sequence, mut sent) = (u32::MAX - 2000, Vec::new());
-    for recipe in input.frames.iter().take(DEPTH) {
+    for recipe in frames.iter().take(DEPTH) {
         let mut frame = recipe.build(1300, &mut sequence);
         wire.inject(&frame);
         frame.resize(frame.len().max(60), 0);
@@ -57,7 +85,7 @@ fn run(bench: &mut Modelled, input: &Input) {
     }
     card.advance(Duration::from_millis(1));
 
-    let (mut burst, mut arrived) = (pool.burst(DEPTH).unwrap(), 0);
+    let (mut burst, mut arrived) = (rx.pool().burst(DEPTH).unwrap(), 0);
     rx.receive(&mut burst).unwrap();
     for frame in burst.iter() {
         let (info, mut bytes) = (frame.info(), frame.segments().flatten().copied().collect::<Vec<_>>());
@@ -74,11 +102,25 @@ fn run(bench: &mut Modelled, input: &Input) {
         }
         assert!(sent.contains(&bytes), "a frame was changed");
     }
-    let sound = input.frames.iter().take(DEPTH).filter(|recipe| recipe.is_sound()).count();
+    let sound = frames.iter().take(DEPTH).filter(|recipe| recipe.is_sound()).count();
     assert!((sound..=sent.len()).contains(&arrived), "{arrived} of {} frames arrived", sent.len());
 
-    drop((rules, further, group, rx, burst));
-    assert_buffers_return(bench, &pool);
+    // The next input must find the rings where a new queue has them, with the same owner bit.
+    let taken = (rx.counters().frames + rx.counters().dropped) as usize;
+    let mut left = taken.next_multiple_of(2 * DEPTH) - taken;
+    while left != 0 {
+        burst.clear();
+        rx.refill(&mut burst).unwrap();
+        let count = left.min(DEPTH);
+        (0..count).for_each(|_| wire.inject(&[0xff; 60]));
+        card.advance(Duration::from_millis(1));
+        assert_eq!(rx.receive(&mut burst), Ok(count));
+        left -= count;
+    }
+    burst.clear();
+    rx.refill(&mut burst).unwrap();
+    drop(burst);
+    assert_eq!(rx.pool().available(), steering.available, "buffers were lost");
 }
 
 /// `None` unless the frame is TCP with no extension headers.

@@ -3,15 +3,8 @@
 #![no_main]
 #![expect(dead_code, reason = "the driver uses the rest")]
 
-// These files name what they use by its place in `mlx-core`.
-#[path = "../../mlx-core/src/ethernet"]
-mod ethernet {
-    pub(crate) mod checksum;
-    pub(crate) mod discovery;
-    pub(crate) mod headers;
-
-    const HEADER: usize = 14;
-}
+#[path = "included/ethernet.rs"]
+mod ethernet;
 #[path = "../../mlx-core/src/rdma/address/neighbours/wire.rs"]
 mod wire;
 

@@ -10,9 +10,10 @@ use mlx_core::Operation;
 use mlx_core::dma::PoolConfig;
 use mlx_core::ethernet::SendConfig;
 use mlx_core::regs::work_request::SEGMENT_SIZE;
-use mlx_fuzz::kept::{Played, assert_buffers_return};
+use mlx_fuzz::kept::{Kept, Played, assert_buffers_return};
 use mlx_fuzz::traffic::{Asked, Recipe};
 use mlx_fuzz::{PHYSICAL, Patch, pick};
+use mlx_sim::Profile;
 
 #[derive(Arbitrary, Debug)]
 struct Input {
@@ -27,7 +28,14 @@ struct DamagedBurst {
     patches: Vec<Patch>,
 }
 
-fuzz_target!(|input: Input| Played::run(pick(&PHYSICAL, input.profile), |bench| run(bench, &input)));
+thread_local! {
+    static BENCHES: Kept<Profile, Played> = Kept::default();
+}
+
+fuzz_target!(|input: Input| {
+    let profile = pick(&PHYSICAL, input.profile);
+    BENCHES.with(|kept| kept.with(profile, || Played::start(profile), |it| it.run(&|it| run(it, &input))));
+});
 
 fn run(bench: &mut Played, input: &Input) {
     let Played { card, device, wire, bus } = bench;

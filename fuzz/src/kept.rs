@@ -1,13 +1,32 @@
 //! A started driver that outlives an input, since starting one costs a hundred times as much as most inputs.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::time::Duration;
 
 use mlx_core::hal::Hal;
 use mlx_core::{Device, Operation};
 use mlx_interposer::{Bus, Interposer};
 use mlx_sim::{Allocations, Card, Profile, SimHal, TestWire};
+
+/// A value for each key, made when an input first needs it.
+pub struct Kept<K, T>(RefCell<Vec<(K, T)>>);
+
+impl<K: PartialEq, T> Kept<K, T> {
+    pub fn with(&self, key: K, make: impl FnOnce() -> T, input: impl FnOnce(&mut T)) {
+        let all = &mut *self.0.borrow_mut();
+        let index = all.iter().position(|(other, _)| *other == key).unwrap_or_else(|| {
+            all.push((key, make()));
+            all.len() - 1
+        });
+        input(&mut all[index].1);
+    }
+}
+
+impl<K, T> Default for Kept<K, T> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
+}
 
 /// A card with its link up, and the driver on it.
 pub struct Bench<H: Hal, B = ()> {
@@ -23,44 +42,36 @@ pub type Played = Bench<Interposer, Bus>;
 /// A bench on which the model does.
 pub type Modelled = Bench<SimHal>;
 
-thread_local! {
-    static PLAYED: RefCell<HashMap<Profile, Played>> = RefCell::default();
-    static MODELLED: RefCell<HashMap<Profile, Modelled>> = RefCell::default();
-}
-
+// Inputs are passed as `dyn`, so that these functions are compiled here, without instrumentation.
 impl Played {
+    pub fn start(profile: Profile) -> Self {
+        let card = crate::card(profile);
+        let (device, bus) = crate::open(&card);
+        Self::linked(card, device, bus)
+    }
+
     /// Runs one input, which must drop all that it makes. The card may lie, but its memory must be respected.
-    pub fn run(profile: Profile, input: impl Fn(&mut Self)) {
-        let start = || {
-            let card = crate::card(profile);
-            let (device, bus) = crate::open(&card);
-            Self::linked(card, device, bus)
-        };
-        PLAYED.with_borrow_mut(|benches| {
-            let bench = benches.entry(profile).or_insert_with(start);
-            bench.leave_as_found(|bench| {
-                bench.bus.forget_commands();
-                input(bench);
-            });
-            crate::assert_memory_respected(&bench.card);
-            bench.card.forget_violations();
+    pub fn run(&mut self, input: &dyn Fn(&mut Self)) {
+        self.leave_as_found(|bench| {
+            bench.bus.forget_commands();
+            input(bench);
         });
+        crate::assert_memory_respected(&self.card);
+        self.card.forget_violations();
     }
 }
 
 impl Modelled {
+    pub fn start(profile: Profile) -> Self {
+        let card = crate::card(profile);
+        let device = Device::open(card.hal(), crate::config()).wait(&mut card.delay()).unwrap();
+        Self::linked(card, device, ())
+    }
+
     /// Runs one input, which must drop all that it makes, and break none of the model's rules.
-    pub fn run(profile: Profile, input: impl Fn(&mut Self)) {
-        let start = || {
-            let card = crate::card(profile);
-            let device = Device::open(card.hal(), crate::config()).wait(&mut card.delay()).unwrap();
-            Self::linked(card, device, ())
-        };
-        MODELLED.with_borrow_mut(|benches| {
-            let bench = benches.entry(profile).or_insert_with(start);
-            bench.leave_as_found(input);
-            assert_eq!(bench.card.violations(), []);
-        });
+    pub fn run(&mut self, input: &dyn Fn(&mut Self)) {
+        self.leave_as_found(input);
+        assert_eq!(self.card.violations(), []);
     }
 }
 
@@ -87,7 +98,8 @@ impl<H: Hal, B> Bench<H, B> {
         panic!("each run of this input leaves more behind: {before:?}, {:?}", self.card.live_objects());
     }
 
-    fn settle(&mut self) {
+    /// Gives back what was dropped, and forgets the events and frames so far.
+    pub fn settle(&mut self) {
         self.device.settle().wait(&mut self.card.delay()).unwrap();
         while self.device.poll().is_some() {}
         self.wire.take();

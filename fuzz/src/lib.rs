@@ -1,5 +1,6 @@
-//! What the fuzz targets share.
+//! What the fuzz targets share. `cargo xtask fuzz` does not instrument it, so the calls under test belong in the targets.
 
+pub mod direct;
 pub mod features;
 pub mod kept;
 pub mod traffic;

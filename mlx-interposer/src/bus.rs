@@ -11,6 +11,7 @@ use mlx_regs::Command;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Exchange;
+use crate::frozen::StandIn;
 
 /// Doorbells fall into 64 pages, which is more than a driver under test allocates.
 const DOORBELL_WORDS: usize = 64 * 4096 / 8;
@@ -52,15 +53,18 @@ thread_local! {
 }
 
 #[derive(Default)]
-struct State {
+pub(crate) struct State {
     /// The live allocations, by device address.
-    memory: BTreeMap<u64, NonNull<[u8]>>,
+    pub(crate) memory: BTreeMap<u64, NonNull<[u8]>>,
+    /// The lengths of the private ones.
+    pub(crate) private: BTreeMap<NonNull<u8>, usize>,
+    pub(crate) stand_in: Option<StandIn>,
     exchanges: Vec<Exchange>,
     /// The words of BAR 0 that read as something other than the model says.
     registers: BTreeMap<usize, u32>,
 }
 
-// SAFETY: the pointers are to device-visible memory, which belongs to no thread.
+// SAFETY: the pointers are to the HAL's memory, which belongs to no thread.
 unsafe impl Send for State {}
 
 impl Bus {
@@ -85,8 +89,17 @@ impl Bus {
         self.is_gate_open.load(Ordering::Relaxed)
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.state().stand_in.is_some()
+    }
+
+    /// The model gives addresses out in order, so whatever is allocated from now on lies beyond this one.
+    pub fn last_address(&self) -> u64 {
+        self.state().memory.keys().next_back().copied().unwrap_or(0)
     }
 
     pub(crate) fn add_memory(&self, memory: DmaMemory, length: usize) {

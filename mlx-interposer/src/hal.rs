@@ -49,6 +49,11 @@ impl<const GATED: bool> Interposer<GATED> {
         let (bus, commands) = (Bus::new(), Commands { queue: 0, rewrite });
         (Self { inner: card.hal(), bus: bus.clone(), commands: Mutex::new(commands) }, bus)
     }
+
+    /// Going back to the saved state would lose a new allocation.
+    fn check_not_frozen(&self) -> Result<(), HalError> {
+        if self.bus.is_frozen() { Err(HalError::OutOfMemory { available: Some(0) }) } else { Ok(()) }
+    }
 }
 
 impl Commands {
@@ -57,6 +62,15 @@ impl Commands {
         for slot in (0..32).filter(|slot| slots >> slot & 1 != 0) {
             let address = self.queue + (slot * CommandEntry::SIZE) as u64;
             let mut exchange = Exchange::posted(bus, slot, address);
+            if bus.is_frozen() {
+                exchange.finished.set_ownership(false);
+                exchange.output = vec![0; exchange.posted.outlen() as usize];
+                bus.state().stand_in.iter_mut().for_each(|stand_in| (stand_in.answer)(&mut exchange));
+                // SAFETY: the driver is still inside its write to the doorbell.
+                unsafe { exchange.write_reply(bus, address) };
+                bus.record(exchange);
+                continue;
+            }
             ring(1 << slot);
             exchange.read_reply(bus, address);
             // A command that the model holds back has no reply to rewrite.
@@ -90,6 +104,7 @@ unsafe impl<const GATED: bool> Hal for Interposer<GATED> {
             offset::COMMAND_DOORBELL => return commands.run(&self.bus, value, write),
             offset::COMMAND_QUEUE_HIGH => commands.queue = u64::from(value) << 32,
             offset::COMMAND_QUEUE_LOW => commands.queue |= u64::from(value & !0xfff),
+            _ if self.bus.is_frozen() => return,
             _ => {}
         }
         write(value);
@@ -107,20 +122,31 @@ unsafe impl<const GATED: bool> Hal for Interposer<GATED> {
     }
 
     fn allocate_dma(&self, layout: Layout, kind: DmaKind) -> Result<DmaMemory, HalError> {
+        self.check_not_frozen()?;
         self.inner.allocate_dma(layout, kind).inspect(|&memory| self.bus.add_memory(memory, layout.size()))
     }
 
     unsafe fn free_dma(&self, memory: DmaMemory, layout: Layout, kind: DmaKind) {
+        if self.bus.is_frozen() {
+            return;
+        }
         self.bus.remove_memory(memory.address);
         // SAFETY: passed on.
         unsafe { self.inner.free_dma(memory, layout, kind) }
     }
 
     fn allocate_private(&self, layout: Layout) -> Result<NonNull<u8>, HalError> {
-        self.inner.allocate_private(layout)
+        self.check_not_frozen()?;
+        let pointer = self.inner.allocate_private(layout)?;
+        self.bus.state().private.insert(pointer, layout.size());
+        Ok(pointer)
     }
 
     unsafe fn free_private(&self, pointer: NonNull<u8>, layout: Layout) {
+        if self.bus.is_frozen() {
+            return;
+        }
+        self.bus.state().private.remove(&pointer);
         // SAFETY: passed on.
         unsafe { self.inner.free_private(pointer, layout) }
     }
@@ -147,7 +173,11 @@ unsafe impl<const GATED: bool> Hal for Interposer<GATED> {
     }
 
     fn now(&self) -> Duration {
-        self.inner.now()
+        let frozen = self.bus.state().stand_in.as_mut().map(|stand_in| {
+            stand_in.now += stand_in.tick;
+            stand_in.now
+        });
+        frozen.unwrap_or_else(|| self.inner.now())
     }
 
     unsafe fn enable_bus_master(&self) -> Result<(), HalError> {

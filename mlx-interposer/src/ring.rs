@@ -172,10 +172,24 @@ impl Bus {
     /// That queue pair's own receive ring.
     pub fn queue_pair_receives(&self) -> WorkRing {
         let (command, list, reply) = self.commands::<CreateQueuePair>().pop().expect("a queue pair");
-        let (pair, mut ring) = (command.qpc(), WorkQueueContext::ZERO);
+        self.receives_of(reply.qpn(), command.qpc(), &list)
+    }
+
+    /// The send and the receive ring of every queue pair, oldest first. Each pair has one CQ, which is to be written
+    /// through only one of the two.
+    pub fn queue_pairs(&self) -> Vec<(WorkRing, WorkRing)> {
+        let pairs = self.commands::<CreateQueuePair>().into_iter().map(|(command, list, reply)| {
+            let receives = self.receives_of(reply.qpn(), command.qpc(), &list);
+            (self.sends_of(reply.qpn(), command.qpc(), &list, receives.completions.clone()), receives)
+        });
+        pairs.collect()
+    }
+
+    fn receives_of(&self, number: u32, pair: &QueuePairContext, list: &[u8]) -> WorkRing {
+        let mut ring = WorkQueueContext::ZERO;
         ring.set_log_wq_sz(pair.log_rq_size()).set_dbr_addr(pair.dbr_addr());
         ring.set_log_wq_stride(pair.log_rq_stride() + SEGMENT_SIZE.ilog2() as u8);
-        self.work_ring(reply.qpn(), pair.cqn_rcv(), &ring, &list, record::RECEIVE_POSTED)
+        self.work_ring(number, pair.cqn_rcv(), &ring, list, record::RECEIVE_POSTED)
     }
 
     /// The send ring of every queue pair, and the ring of the SRQ that was created last. All must complete on one

@@ -19,8 +19,11 @@ use crate::{apt, paths};
 const CARGO_FUZZ_VERSION: &str = "0.13.2";
 /// cargo-fuzz's default of one unit a crate leaves all cores but one idle.
 const OPTIMISED: &[&str] = &["--codegen-units", "16"];
-/// The crates that play the card. Their coverage would steer towards the model's corners, at a tenth of the speed.
-const UNINSTRUMENTED: [&str; 3] = ["mlx_sim", "mlx_interposer", "etherparse"];
+/// The crates that play the card, and that make and check inputs. Their coverage would steer towards their own
+/// corners, at a tenth of the speed.
+const UNINSTRUMENTED: [&str; 5] = ["mlx_sim", "mlx_interposer", "mlx_fuzz", "arbitrary", "etherparse"];
+/// Runs its arguments, and then tells the CPU time that they took. libFuzzer knows only the wall clock.
+const TIMED: &str = r#""$@" && times >&2"#;
 /// Set when cargo runs this program as its compiler.
 const WRAPPING: &str = "MLX_FUZZ_WRAPS_RUSTC";
 
@@ -74,7 +77,10 @@ fn fuzz(shell: &Shell, only: &[String], effort: Effort) -> Result<()> {
         ensure!(all.contains(name), "there is no target {name:?}, only {}", all.join(", "));
     }
 
-    run_within(cmd!(shell, "{cargo_fuzz} build {build...} --target-dir {folder}"), minutes(20))?;
+    // cargo-fuzz builds one target, or all.
+    for target in only.iter().map(Some).chain(only.is_empty().then_some(None)) {
+        run_within(cmd!(shell, "{cargo_fuzz} build {build...} --target-dir {folder} {target...}"), minutes(30))?;
+    }
 
     let programs = folder.join(Compiler::get(shell)?.host).join(profile);
     let mut rates = Vec::new();
@@ -87,7 +93,7 @@ fn fuzz(shell: &Shell, only: &[String], effort: Effort) -> Result<()> {
     Ok(())
 }
 
-/// Returns the inputs a second.
+/// Returns the inputs for each second of the CPU's time, which other work on the machine hardly changes.
 fn run_target(shell: &Shell, programs: &Path, target: &str, effort: Effort) -> Result<u64> {
     let (program, scratch) = (programs.join(target), shell.create_temp_dir()?);
     let (corpus, limits, seconds) = match effort {
@@ -103,7 +109,7 @@ fn run_target(shell: &Shell, programs: &Path, target: &str, effort: Effort) -> R
     // The targets count the driver's memory themselves, and what they keep would pass for a leak each time.
     let mut command = Command::from(cmd!(
         shell,
-        "{program} {corpus} -artifact_prefix={saved}/ -detect_leaks=0
+        "sh -c {TIMED} sh {program} {corpus} -artifact_prefix={saved}/ -detect_leaks=0
             -timeout=30 -max_len=1024 -len_control=0 -verbosity=0 -print_funcs=0 -print_final_stats=1"
     ));
     command.args(limits.split(' ')).stderr(File::create(&log)?);
@@ -118,7 +124,18 @@ fn run_target(shell: &Shell, programs: &Path, target: &str, effort: Effort) -> R
         }
     }
     outcome?;
-    Ok(after(&log, "stat::average_exec_per_sec:").context("libFuzzer gave no rate")?.parse()?)
+    rate(&log).context("the log has no count of inputs, or no times")
+}
+
+/// It ends with what `times` says of the shell's children: `0m1.50s 0m0.25s`.
+fn rate(log: &str) -> Option<u64> {
+    let inputs: f64 = after(log, "stat::number_of_executed_units:")?.parse().ok()?;
+    let seconds = |time: &str| {
+        let (minutes, seconds) = time.strip_suffix('s')?.split_once('m')?;
+        Some(60.0 * minutes.parse::<f64>().ok()? + seconds.replace(',', ".").parse::<f64>().ok()?)
+    };
+    let (user, system) = log.lines().last()?.split_once(' ')?;
+    Some((inputs / (seconds(user)? + seconds(system)?)) as u64)
 }
 
 /// The rest of the first line that holds `label`.
@@ -135,12 +152,12 @@ pub(crate) fn compile_if_asked() -> Option<Result<()>> {
 }
 
 fn arguments_for(arguments: &[OsString]) -> impl Iterator<Item = &OsString> {
-    let plays_the_card = arguments
+    let is_harness = arguments
         .windows(2)
         .any(|pair| pair[0] == "--crate-name" && UNINSTRUMENTED.iter().any(|name| pair[1] == *name));
     let instruments =
         |word: &OsString| ["-Cpasses=sancov-module", "-Zsanitizer=address"].iter().any(|flag| word == flag);
-    arguments.iter().filter(move |word| !(plays_the_card && instruments(word)))
+    arguments.iter().filter(move |word| !(is_harness && instruments(word)))
 }
 
 fn install_cargo_fuzz(shell: &Shell) -> Result<PathBuf> {
@@ -155,4 +172,16 @@ fn install_cargo_fuzz(shell: &Shell) -> Result<PathBuf> {
         run_within(install, minutes(15))?;
     }
     Ok(program)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rate_counts_the_targets_user_and_system_time() {
+        let stats = "stat::number_of_executed_units: 6400\nstat::average_exec_per_sec:     7\n";
+        assert_eq!(rate(&format!("{stats}0m0.010000s 0m0.000000s\n1m2.500000s 0m1.500000s\n")), Some(100));
+        assert_eq!(rate(stats), None);
+    }
 }

@@ -1,9 +1,8 @@
-//! RDMA, on a card whose completions or whose answers about itself are hostile.
+//! RDMA, on a card that is started for each input: with hostile answers about itself, or with its rarer features in any order.
 
 #![no_main]
 
 mod answers;
-mod completions;
 mod transport;
 
 use arbitrary::Arbitrary;
@@ -11,13 +10,11 @@ use libfuzzer_sys::fuzz_target;
 
 #[derive(Arbitrary, Debug)]
 enum Input {
-    Completions(completions::Input),
     Answers(answers::Input),
     Transport(transport::Input),
 }
 
 fuzz_target!(|input: Input| match input {
-    Input::Completions(input) => completions::run(&input),
     Input::Answers(input) => answers::run(input),
     Input::Transport(input) => transport::run(&input),
 });

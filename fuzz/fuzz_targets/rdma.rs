@@ -1,8 +1,11 @@
 //! A queue pair on a ring of hostile completions (CQEs).
 
+#![no_main]
+
 use std::collections::{BTreeMap, VecDeque};
 
 use arbitrary::Arbitrary;
+use libfuzzer_sys::fuzz_target;
 use mlx_core::rdma::{
     Access, AddressConfig, Buffer, Completion, DatagramAddress, Domain, Idle, LocalAddress, QueuePair,
     QueuePairConfig, RdmaError, Refused, RemoteRegion, Request, Service, SharedCompletionConfig,
@@ -12,6 +15,7 @@ use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::work_request::ControlSegment;
 use mlx_core::{Device, Error, Operation};
 use mlx_fuzz::Damage;
+use mlx_fuzz::kept::{Kept, Played};
 use mlx_interposer::{Bus, EntryRing, Interposer, WorkRing};
 use mlx_sim::{Card, Profile};
 
@@ -22,7 +26,7 @@ const HEADER: usize = 40;
 const REMOTE: RemoteRegion = RemoteRegion { address: 0, length: 0, key: 1 };
 
 #[derive(Arbitrary, Debug)]
-pub struct Input {
+struct Input {
     datagrams: bool,
     shared_receives: bool,
     shared_queue: bool,
@@ -84,31 +88,34 @@ struct Outstanding {
     shared: bool,
 }
 
-struct Host {
-    card: Card,
-    device: Device<Interposer>,
-    bus: Bus,
-    domain: Domain,
-    address: LocalAddress,
+struct Host<'a> {
+    card: &'a Card,
+    device: &'a mut Device<Interposer>,
+    bus: &'a Bus,
+    domain: &'a Domain,
+    address: &'a LocalAddress,
 }
 
-pub fn run(input: &Input) {
-    let card = Card::with_options(Profile::Cx4Lx, mlx_fuzz::options());
-    let ((mut device, bus), delay) = (mlx_fuzz::open(&card), &mut card.delay());
+thread_local! {
+    static BENCH: Kept<(), (Played, Domain, LocalAddress)> = Kept::default();
+}
+
+fuzz_target!(|input: Input| BENCH.with(|kept| kept.with((), start, |(bench, domain, address)| {
+    bench.run(&|bench| {
+        let Played { card, device, bus, .. } = bench;
+        let host = &mut Host { card, device, bus, domain, address };
+        if input.datagrams { datagrams(host, &input) } else { reliable(host, &input) }
+        bench.settle();
+        assert_eq!(bench.card.violations(), []);
+    })
+})));
+
+fn start() -> (Played, Domain, LocalAddress) {
+    let mut bench = Played::start(Profile::Cx4Lx);
+    let (device, delay) = (&mut bench.device, &mut bench.card.delay());
     let domain = device.create_domain().wait(delay).unwrap();
     let address = device.create_address(AddressConfig::Roce([192, 0, 2, 1].into())).wait(delay).unwrap();
-    let mut host = Host { card, device, bus, domain, address };
-    if input.datagrams {
-        datagrams(&mut host, input)
-    } else {
-        reliable(&mut host, input)
-    }
-
-    let Host { card, device, domain, address, .. } = host;
-    drop((domain, address));
-    device.close().wait(delay).unwrap();
-    assert!(card.allocations().is_empty());
-    assert_eq!(card.violations(), []);
+    (bench, domain, address)
 }
 
 fn reliable(host: &mut Host, input: &Input) {
@@ -116,7 +123,7 @@ fn reliable(host: &mut Host, input: &Input) {
         let peer = idle.endpoint();
         host.device.connect(idle, peer).wait(&mut host.card.delay()).map_err(Error::from)
     };
-    let key = host.device.create_loan_key(&host.domain).wait(&mut host.card.delay()).unwrap();
+    let key = host.device.create_loan_key(host.domain).wait(&mut host.card.delay()).unwrap();
     let mut loan = (key, host.device.create_buffers(1, CAPACITY).unwrap().next());
     drive(host, input, QueuePairConfig::reliable(), open, move |pair, work, buffer, id| {
         let request = match (work, buffer) {
@@ -177,14 +184,14 @@ fn drive<S: Service>(
         Some(queue) => (config.complete_on(queue), SharedReceiveConfig::new(depth).complete_on(queue)),
         None => (config, SharedReceiveConfig::new(depth)),
     };
-    let create = || host.device.create_shared_receives(&host.domain, shape).wait(delay).unwrap();
+    let create = || host.device.create_shared_receives(host.domain, shape).wait(delay).unwrap();
     let shared = input.shared_receives.then(create);
     let config = config.receive_depth(depth);
     let config = match &shared {
         Some(shared) => config.shared_receives(shared),
         None => config,
     };
-    let idle = host.device.create_queue_pair(&host.domain, &host.address, config).wait(delay).unwrap();
+    let idle = host.device.create_queue_pair(host.domain, host.address, config).wait(delay).unwrap();
     let (ring, shared_completions) = host.bus.queue_pair();
     let mut run = Run {
         pair: Some(open(host, idle).unwrap()),
@@ -199,7 +206,7 @@ fn drive<S: Service>(
         unfilled: 0,
         lied: false,
     };
-    for action in input.actions.iter().chain([&Action::Reset]) {
+    for action in input.actions.iter().take(48).chain([&Action::Reset]) {
         match action {
             Action::Post(work) => run.post(work, &mut post),
             Action::Receive => run.receive(),
