@@ -48,7 +48,8 @@ thread_local! {
 
 fuzz_target!(|input: Input| {
     let key = (pick(&PHYSICAL, input.profile), input.setting);
-    let run = |(bench, steering): &mut (Modelled, Steering)| bench.run(&|it| run(it, steering, &input.frames));
+    let run =
+        |(bench, steering): &mut (Modelled, Steering)| bench.run(&|it| run(it, steering, &input.frames));
     BENCHES.with(|kept| kept.with(key, || start(key), run));
 });
 
@@ -71,7 +72,10 @@ fn start((profile, setting): (Profile, Setting)) -> (Modelled, Steering) {
     let same_port = Rule::new().udp().destination_port(9).rewrite(Rewrite::new().destination_port(9));
     let further =
         [same_port, Rule::new().inner(Rule::new().tcp())].map(|rule| device.add_rule(&rx, rule).wait(delay));
-    (bench, Steering { rx: rx.into(), available: pool.available(), _rules: Box::new((rules, further, group)) })
+    (
+        bench,
+        Steering { rx: rx.into(), available: pool.available(), _rules: Box::new((rules, further, group)) },
+    )
 }
 
 fn run(bench: &mut Modelled, steering: &Steering, frames: &[Recipe]) {

@@ -25,7 +25,10 @@ const MESSAGE: usize = 64;
 #[derive(Arbitrary, Debug)]
 enum Input {
     /// In rows, after each of which the driver looks.
-    Receive { scattered: bool, rows: Vec<Vec<(u16, Damage)>> },
+    Receive {
+        scattered: bool,
+        rows: Vec<Vec<(u16, Damage)>>,
+    },
     Send(Vec<Damage>),
     /// A receive's completion has a length.
     Pair(Vec<(Option<u8>, Damage)>),
@@ -52,7 +55,8 @@ fuzz_target!(|input: Input| match input {
         let buffers = if scattered { 3 } else { 1 };
         kept.with(scattered, || receiver(buffers), |it| receive(it.restore(|_| {}), buffers * BUFFER, &rows))
     }),
-    Input::Send(entries) => SENDER.with(|kept| kept.with((), sender, |it| send(it.restore(|_| {}), &entries))),
+    Input::Send(entries) =>
+        SENDER.with(|kept| kept.with((), sender, |it| send(it.restore(|_| {}), &entries))),
     Input::Pair(entries) => PAIR.with(|kept| kept.with((), pair, |it| poll(it.restore(|_| {}), &entries))),
 });
 
@@ -119,8 +123,8 @@ fn sound(opcode: CompletionOpcode, counter: u16, length: u32) -> CompletionEntry
 fn judge(entry: &CompletionEntry, request: u16, longest: usize) -> Option<usize> {
     use CompletionSyndrome as Syndrome;
     let error: ErrorEntry = zerocopy::transmute!(*entry);
-    let is_fatal =
-        [Syndrome::LOCAL_OPERATION, Syndrome::LOCAL_PROTECTION, Syndrome::FLUSHED].contains(&error.syndrome());
+    let is_fatal = [Syndrome::LOCAL_OPERATION, Syndrome::LOCAL_PROTECTION, Syndrome::FLUSHED]
+        .contains(&error.syndrome());
     let length = match (entry.opcode(), entry.format()) {
         (CompletionOpcode::RECEIVED, 0) => entry.byte_cnt() as usize,
         (CompletionOpcode::RECEIVE_ERROR, _) if !is_fatal => 0,
@@ -133,7 +137,8 @@ fn receive(Rig { queue: (rx, burst), ring, .. }: &mut Receiver, longest: usize, 
     for row in rows.iter().take(6) {
         let (mut expected, mut must_fail, mut is_over) = (Vec::new(), false, false);
         for (length, damage) in row.iter().take(DEPTH.into()) {
-            let (request, length) = (ring.completions.produced() as u16, u32::from(*length) % (longest as u32 + 2));
+            let (request, length) =
+                (ring.completions.produced() as u16, u32::from(*length) % (longest as u32 + 2));
             let entry = write(ring, sound(CompletionOpcode::RECEIVED, request, length), damage);
             match entry.map(|entry| (judge(&entry, request, longest), entry)) {
                 _ if is_over => {}
@@ -164,7 +169,8 @@ fn send(Rig { queue: (tx, burst), ring, .. }: &mut Sender, entries: &[Damage]) {
         let room = tx.room();
         let entry = write(ring, sound(CompletionOpcode::SENT, request, 0), damage);
         let is_true = entry.is_some_and(|it| {
-            request < DEPTH && (it.opcode(), it.format(), it.wqe_counter()) == (CompletionOpcode::SENT, 0, request)
+            request < DEPTH
+                && (it.opcode(), it.format(), it.wqe_counter()) == (CompletionOpcode::SENT, 0, request)
         });
         assert_eq!(tx.reclaim(burst).is_ok(), is_true || entry.is_none());
         assert_eq!(tx.room(), room + usize::from(is_true));
@@ -184,20 +190,31 @@ fn poll(Rig { queue: pair, ring, .. }: &mut Pair, entries: &[(Option<u8>, Damage
         let entry = write(ring, *entry.set_qpn(ring.number), damage);
         let Ok(Some(end)) = pair.poll() else {
             let fits = length.is_none_or(|length| usize::from(length) <= MESSAGE);
-            return assert!(!(is_posted && fits && matches!(damage, Damage::None)), "a sound entry was refused");
+            return assert!(
+                !(is_posted && fits && matches!(damage, Damage::None)),
+                "a sound entry was refused"
+            );
         };
         let entry = entry.expect("an entry of the last lap was taken");
         let oldest = if end.buffer.is_some() { &mut receives } else { &mut sends };
         assert!(end.id == u64::from(*oldest) && *oldest < DEPTH);
         match end.outcome {
-            Ok(Outcome::Done) => assert_eq!((entry.opcode(), entry.wqe_counter()), (CompletionOpcode::SENT, *oldest)),
+            Ok(Outcome::Done) => {
+                assert_eq!((entry.opcode(), entry.wqe_counter()), (CompletionOpcode::SENT, *oldest))
+            }
             Ok(Outcome::Received(message)) => {
                 assert!(message.length == entry.byte_cnt() && message.length as usize <= MESSAGE);
-                assert_eq!((end.buffer.map(|it| it.len()), entry.format()), (Some(message.length as usize), 0));
+                assert_eq!(
+                    (end.buffer.map(|it| it.len()), entry.format()),
+                    (Some(message.length as usize), 0)
+                );
             }
             Ok(_) => assert_eq!(entry.opcode(), CompletionOpcode::RECEIVED_WRITE_IMMEDIATE),
             Err(_) => {
-                return assert!(matches!(entry.opcode(), CompletionOpcode::SEND_ERROR | CompletionOpcode::RECEIVE_ERROR));
+                return assert!(matches!(
+                    entry.opcode(),
+                    CompletionOpcode::SEND_ERROR | CompletionOpcode::RECEIVE_ERROR
+                ));
             }
         }
         *oldest += 1;

@@ -102,11 +102,13 @@ fn run(Rig { rx, burst, ring, .. }: &mut Rig, &Input { striding, ref runs }: &In
         let is_compressed = title.format() == CompletionEntry::COMPRESSED;
         let claimed = if is_compressed { title.byte_cnt() as usize } else { 1 };
         let is_possible = (1..=ring.completions.capacity() as usize).contains(&claimed);
-        let is_received = title.opcode() == CompletionOpcode::RECEIVED && (is_compressed || title.format() == 0);
+        let is_received =
+            title.opcode() == CompletionOpcode::RECEIVED && (is_compressed || title.format() == 0);
         let (mut expected, mut judged, mut counter) = (Vec::new(), 0, title.wqe_counter());
         if title.owner() == owner && is_possible && is_received && is_compressed == (counts.len() > 1) {
             for (index, &count) in (start..).zip(&counts).take(claimed) {
-                let (count, hash) = if is_compressed { (count, index) } else { (title.byte_cnt(), title.rss_hash_result()) };
+                let (count, hash) =
+                    if is_compressed { (count, index) } else { (title.byte_cnt(), title.rss_hash_result()) };
                 let verdict = match striding {
                     true => position.take_strides(title.wqe_id(), &mut counter, count),
                     false => position.take_request(&mut counter, count),
@@ -123,7 +125,8 @@ fn run(Rig { rx, burst, ring, .. }: &mut Rig, &Input { striding, ref runs }: &In
 
         let outcome = rx.receive(burst);
         let frames = burst.iter().map(|frame| -> Frame {
-            let stride = frame.head().first_chunk().filter(|_| striding).map(|&bytes| u16::from_ne_bytes(bytes));
+            let stride =
+                frame.head().first_chunk().filter(|_| striding).map(|&bytes| u16::from_ne_bytes(bytes));
             assert!(!is_compressed || !is_exact || frame.info().checksum().is_none());
             (frame.len(), frame.info().rss_hash(), stride)
         });
@@ -163,11 +166,17 @@ fn write(ring: &mut WorkRing, run: &Run, striding: bool, position: Position) -> 
     }
     let counter = if striding { position.used } else { position.request } as u16;
     let mut title = CompletionEntry::ZERO;
-    title.set_opcode(CompletionOpcode::RECEIVED).set_owner(ring.owner()).set_rss_hash_type(1).set_l3_header_type(2);
+    title
+        .set_opcode(CompletionOpcode::RECEIVED)
+        .set_owner(ring.owner())
+        .set_rss_hash_type(1)
+        .set_l3_header_type(2);
     title.set_wqe_id(position.request as u16).set_wqe_counter(counter.wrapping_add(run.skew.unwrap_or(0)));
     match counts[..] {
         [count] => title.set_byte_cnt(count),
-        _ => title.set_format(CompletionEntry::COMPRESSED).set_byte_cnt(run.count.map_or(counts.len() as u32, u32::from)),
+        _ => title
+            .set_format(CompletionEntry::COMPRESSED)
+            .set_byte_cnt(run.count.map_or(counts.len() as u32, u32::from)),
     };
     let title = run.title.apply(title);
     ring.push(&title);

@@ -49,7 +49,9 @@ thread_local! {
     static RIG: Kept<(), Frozen<Rig>> = Kept::default();
 }
 
-fuzz_target!(|input: Vec<Written>| RIG.with(|kept| kept.with((), rig, |rig| run(rig.restore(|_| {}), &input))));
+fuzz_target!(
+    |input: Vec<Written>| RIG.with(|kept| kept.with((), rig, |rig| run(rig.restore(|_| {}), &input)))
+);
 
 fn rig() -> Frozen<Rig> {
     let (stage, mut device) = Stage::start(Profile::Cx4Lx);
@@ -57,8 +59,14 @@ fn rig() -> Frozen<Rig> {
     let events = device.create_event_queue(EventQueueConfig::new(1)).wait(delay).unwrap();
     let other = stage.bus.event_ring();
     let pool = device.create_pool(PoolConfig::new(4)).unwrap();
-    let rx = device.create_receive_queue(&pool, ReceiveConfig::new().depth(4).notify(&events)).wait(delay).unwrap();
-    let numbers = (stage.bus.commands::<CreateCompletionQueue>().pop().unwrap().2.cqn(), stage.bus.receive_ring().number);
+    let rx = device
+        .create_receive_queue(&pool, ReceiveConfig::new().depth(4).notify(&events))
+        .wait(delay)
+        .unwrap();
+    let numbers = (
+        stage.bus.commands::<CreateCompletionQueue>().pop().unwrap().2.cqn(),
+        stage.bus.receive_ring().number,
+    );
     let domain = device.create_domain().wait(delay).unwrap();
     let address = device.create_address(AddressConfig::Roce([192, 0, 2, 1].into())).wait(delay).unwrap();
     let config = QueuePairConfig::reliable().send_depth(1).receive_depth(1);
@@ -78,10 +86,21 @@ fn rig() -> Frozen<Rig> {
 fn run(rig: &mut Rig, input: &[Written]) {
     for written in input.iter().take(12) {
         let number = pick(&[rig.numbers.0, rig.numbers.1, rig.pair.number(), 0], written.object);
-        let words = [number, i32::from(written.words.0) as u32, 0, 0, 0, u32::from(written.words.1 % 4) << 24, number];
+        let words = [
+            number,
+            i32::from(written.words.0) as u32,
+            0,
+            0,
+            0,
+            u32::from(written.words.1 % 4) << 24,
+            number,
+        ];
         let (ring, mut entry) = (&mut rig.rings[usize::from(!written.to_device)], EventEntry::ZERO);
         let owner = ring.owner();
-        entry.set_event_type(EventType(written.kind % 32)).set_event_sub_type(written.subtype % 16).set_owner(owner);
+        entry
+            .set_event_type(EventType(written.kind % 32))
+            .set_event_sub_type(written.subtype % 16)
+            .set_owner(owner);
         *entry.event_data_mut() = transmute!(words.map(u32::to_be_bytes));
         let entry = written.damage.apply(entry);
         ring.push(&entry);
@@ -92,10 +111,13 @@ fn run(rig: &mut Rig, input: &[Written]) {
             assert!(rig.tells(&entry, event), "{event:?} for {entry:?}");
             // A frozen driver gets no memory to give.
             while let Some(event) = rig.device.poll() {
-                assert!(entry.event_type() == EventType::PAGE_REQUEST && matches!(event, Event::UpkeepFailed(_)));
+                assert!(
+                    entry.event_type() == EventType::PAGE_REQUEST && matches!(event, Event::UpkeepFailed(_))
+                );
             }
         } else {
-            let is_for_queue = (entry.event_type(), subject(&entry).1) == (EventType::COMPLETION, rig.numbers.0);
+            let is_for_queue =
+                (entry.event_type(), subject(&entry).1) == (EventType::COMPLETION, rig.numbers.0);
             assert_eq!(rig.events.poll(), is_for_queue.then(|| rig.rx.id()));
         }
     }
@@ -135,7 +157,9 @@ impl Rig {
                 // Another number may be that of the queue pair's CQ.
                 return (event == Some(lost)) == (error.cqn() == self.numbers.0);
             }
-            EventType::WORK_QUEUE_CATASTROPHE if subject(entry) == (WorkQueueKind::RECEIVE, self.numbers.1) => {
+            EventType::WORK_QUEUE_CATASTROPHE
+                if subject(entry) == (WorkQueueKind::RECEIVE, self.numbers.1) =>
+            {
                 Some(Event::QueueFailed { queue: self.rx.id() })
             }
             EventType::WORK_QUEUE_CATASTROPHE => failed(QueuePairFault::Catastrophe),

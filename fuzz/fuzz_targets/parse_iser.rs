@@ -19,7 +19,7 @@ mod iser {
         let mut login = login::Login::new(&mut session, ("iqn.a", "iqn.b"), [0; 6], chap.as_mut()).unwrap();
         let end = responses.iter().find_map(|response| {
             let request = login.request();
-            assert!(request.len() <= 988 && request.len() % 4 == 0);
+            assert!(request.len() <= 988 && request.len().is_multiple_of(4));
             Some(login.hear(response)).filter(|heard| *heard != Ok(false))
         });
         for message in messages {

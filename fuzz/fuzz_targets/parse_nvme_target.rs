@@ -35,7 +35,9 @@ impl Store for Checked {
     }
 
     fn write(&mut self, block: u64, data: &[u8]) -> Result<(), StoreError> {
-        assert!(!data.is_empty() && data.len().is_multiple_of(512) && block + data.len() as u64 / 512 <= BLOCKS);
+        assert!(
+            !data.is_empty() && data.len().is_multiple_of(512) && block + data.len() as u64 / 512 <= BLOCKS
+        );
         self.0 += 1;
         Ok(())
     }
@@ -49,10 +51,19 @@ impl Store for Checked {
 enum Step<'a> {
     Request(&'a [u8]),
     /// A new queue, its Connect with two of the names, and for an admin queue the enabling.
-    Connect { queue: u8, controller: u8, names: (u8, u8) },
+    Connect {
+        queue: u8,
+        controller: u8,
+        names: (u8, u8),
+    },
     Capsule([u8; 64], &'a [u8]),
     /// A well-formed command.
-    Command { opcode: u8, namespace: u8, words: [u32; 4], length: u16 },
+    Command {
+        opcode: u8,
+        namespace: u8,
+        words: [u32; 4],
+        length: u16,
+    },
     Close,
     Wait(u8),
 }
@@ -68,7 +79,10 @@ fn send(subsystem: &mut Subsystem<'_>, place: usize, command: Submission, data: 
     }
     if let Some(response) = subsystem.execute(place, &command, &mut buffer) {
         assert_eq!(response.id, command.id);
-        assert!(is_fetched || response.status != 0 || buffer.last() != Some(&STALE), "old data goes to the host");
+        assert!(
+            is_fetched || response.status != 0 || buffer.last() != Some(&STALE),
+            "old data goes to the host"
+        );
     }
     subsystem.store().0 != before
 }
@@ -99,7 +113,8 @@ fuzz_target!(|steps: Vec<(u8, Step)>| {
                 let (queue, name) = (u16::from(queue % 4), |index: u8| NAMES[usize::from(index % 4)]);
                 open(&mut subsystem, QueueRequest::new(queue, 7, 0).as_bytes());
                 let mut data = [0; connect::BYTES];
-                connect::CONTROLLER.set(&mut data, if queue == 0 { u16::MAX } else { u16::from(controller % 4) });
+                connect::CONTROLLER
+                    .set(&mut data, if queue == 0 { u16::MAX } else { u16::from(controller % 4) });
                 put(&mut data, connect::SUBSYSTEM, name(names.0).as_bytes());
                 put(&mut data, connect::HOST, name(names.1).as_bytes());
                 has_named_the_host[place] = name(names.1) == "host";
@@ -109,7 +124,8 @@ fuzz_target!(|steps: Vec<(u8, Step)>| {
                     | send(&mut subsystem, place, Submission::fabrics(opcode::PROPERTY_SET, enable), &[])
             }
             Step::Capsule(capsule, data) => {
-                has_named_the_host[place] |= data.get(connect::HOST..).is_some_and(|it| it.starts_with(b"host\0"));
+                has_named_the_host[place] |=
+                    data.get(connect::HOST..).is_some_and(|it| it.starts_with(b"host\0"));
                 send(&mut subsystem, place, zerocopy::transmute!(capsule), data)
             }
             Step::Command { opcode, namespace, words: [a, b, c, d], length } => {

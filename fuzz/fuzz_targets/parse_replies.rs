@@ -80,7 +80,8 @@ fuzz_target!(|input: Input| SETTING.with(|kept| kept.with((), setting, |setting|
 fn setting() -> Setting {
     let (stage, mut device) = Stage::start(Profile::Cx5);
     let (bus, mut events) = (stage.bus.clone(), stage.bus.event_ring());
-    let lists = bus.commands::<ManagePages>().into_iter().map(|command| command.1).collect::<Vec<_>>().concat();
+    let lists =
+        bus.commands::<ManagePages>().into_iter().map(|command| command.1).collect::<Vec<_>>().concat();
     let lent = lists.as_chunks().0.iter().copied().map(u64::from_be_bytes).collect();
     let honest = QUERIES.map(|query| {
         bus.forget_commands();
@@ -124,12 +125,17 @@ fn check(exchanges: &[Exchange], outcome: Result<(), Error>) {
         match (entry.status(), Status(output[0])) {
             _ if entry.ownership() => assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}"),
             (DeliveryStatus::OK, Status::OK) => continue,
-            (DeliveryStatus::OK, status) => assert_eq!(outcome, Err(Error::Refused { opcode, status, syndrome })),
+            (DeliveryStatus::OK, status) => {
+                assert_eq!(outcome, Err(Error::Refused { opcode, status, syndrome }))
+            }
             (status, _) => assert_eq!(outcome, Err(Error::Undelivered { opcode, status })),
         }
         return assert_eq!(index + 1, exchanges.len());
     }
-    assert!(matches!(outcome, Ok(()) | Err(Error::Unsupported { .. } | Error::Implausible { .. })), "{outcome:?}");
+    assert!(
+        matches!(outcome, Ok(()) | Err(Error::Unsupported { .. } | Error::Implausible { .. })),
+        "{outcome:?}"
+    );
 }
 
 fn ask(Setting { rig, bus, honest, .. }: &mut Setting, query: usize, lies: Vec<(u8, Lie)>) {
@@ -151,7 +157,8 @@ fn execute(Setting { rig, bus, .. }: &mut Setting, length: usize, lies: Vec<(u8,
 }
 
 fn reclaim(Setting { rig, lent, .. }: &mut Setting, offered: u8, returned: u8, pages: &[(u8, Option<i16>)]) {
-    let address = |&(page, off): &(u8, Option<i16>)| pick(lent, page).wrapping_add_signed(off.unwrap_or(0).into());
+    let address =
+        |&(page, off): &(u8, Option<i16>)| pick(lent, page).wrapping_add_signed(off.unwrap_or(0).into());
     let listed = Vec::from_iter(pages.iter().map(address).chain([0; 8]).take(returned.into()));
     // The pages count as back as far as the first that firmware does not have, and none if there are too many.
     let is_held = |&(index, page): &(usize, &u64)| lent.contains(page) && !listed[..index].contains(page);

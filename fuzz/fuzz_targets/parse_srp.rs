@@ -23,7 +23,10 @@ use self::block::Answer;
 use self::scsi::survey::Survey;
 use self::scsi::{Ending, Heard, Lun, Transport};
 
-fuzz_target!(|input: (&[u8], Vec<(&[u8], &[u8])>)| {
+/// A message, and the data of its command.
+type Message<'a> = (&'a [u8], &'a [u8]);
+
+fuzz_target!(|input: (&[u8], Vec<Message>)| {
     let (login, messages) = input;
     wire::refusal(login);
     let mut channel = wire::Channel::open(Lun(0), login).unwrap_or_default();

@@ -104,7 +104,11 @@ fuzz_target!(|input: Input| BENCH.with(|kept| kept.with((), start, |(bench, doma
     bench.run(&|bench| {
         let Played { card, device, bus, .. } = bench;
         let host = &mut Host { card, device, bus, domain, address };
-        if input.datagrams { datagrams(host, &input) } else { reliable(host, &input) }
+        if input.datagrams {
+            datagrams(host, &input)
+        } else {
+            reliable(host, &input)
+        }
         bench.settle();
         assert_eq!(bench.card.violations(), []);
     })

@@ -74,7 +74,8 @@ impl<T> Frozen<T> {
             unsafe { place.as_ptr().copy_from_nonoverlapping(bytes.as_ptr().cast(), bytes.len()) };
         }
         self.bus.forget_commands();
-        self.bus.state().stand_in = Some(StandIn { now: self.now, tick: self.tick, answer: Box::new(answer) });
+        self.bus.state().stand_in =
+            Some(StandIn { now: self.now, tick: self.tick, answer: Box::new(answer) });
         // SAFETY: the handles, and all that they point to, are as they were when they were valid.
         unsafe { self.handles.as_mut() }
     }

@@ -79,7 +79,10 @@ fn fuzz(shell: &Shell, only: &[String], effort: Effort) -> Result<()> {
 
     // cargo-fuzz builds one target, or all.
     for target in only.iter().map(Some).chain(only.is_empty().then_some(None)) {
-        run_within(cmd!(shell, "{cargo_fuzz} build {build...} --target-dir {folder} {target...}"), minutes(30))?;
+        run_within(
+            cmd!(shell, "{cargo_fuzz} build {build...} --target-dir {folder} {target...}"),
+            minutes(30),
+        )?;
     }
 
     let programs = folder.join(Compiler::get(shell)?.host).join(profile);

@@ -45,11 +45,18 @@ enum Message {
     Request,
     LookUp,
     /// Any other of the connection manager's, in answer to the port's last message, its request or its look-up.
-    Connection { kind: u8, to: u8 },
+    Connection {
+        kind: u8,
+        to: u8,
+    },
     Path,
     Group,
     /// A request of some class, which may have come by a directed route.
-    Other { class: u8, method: u8, hops: u8 },
+    Other {
+        class: u8,
+        method: u8,
+        hops: u8,
+    },
 }
 
 thread_local! {
@@ -86,7 +93,8 @@ fn compose(message: &Message, sent: &Sent, last: &Mad) -> (Mad, u16) {
             let (earlier, mut mad) = (pick(&[last, &sent.request, &sent.look_up], to), [0; 256]);
             let (ids, kind) = (body::<Disconnect>(earlier), ConnectMessage(0x11 + u16::from(kind % 10)));
             let theirs = Some(ids.remote_comm_id()).filter(|&id| id != 0).unwrap_or(PEERS_ID);
-            let mut reply = *{ Disconnect::ZERO }.set_local_comm_id(theirs).set_remote_comm_id(ids.local_comm_id());
+            let mut reply =
+                *{ Disconnect::ZERO }.set_local_comm_id(theirs).set_remote_comm_id(ids.local_comm_id());
             match kind {
                 ConnectMessage::FOUND => reply.set_local_comm_id(ids.local_comm_id()),
                 ConnectMessage::DISCONNECT => reply.set_remote_qpn_eecn(OWN_PAIR),
@@ -115,7 +123,12 @@ fn compose(message: &Message, sent: &Sent, last: &Mad) -> (Mad, u16) {
 fn take(port: &mut Port, sent: &Sent, last: &mut Mad, arrival: &Arrival) {
     let (mut mad, lid) = compose(&arrival.message, sent, last);
     // Most changes should fall where the fields are.
-    arrival.patches.iter().take(8).enumerate().for_each(|(index, patch)| patch.apply(&mut mad[..if index % 2 == 0 { 96 } else { 256 }]));
+    arrival
+        .patches
+        .iter()
+        .take(8)
+        .enumerate()
+        .for_each(|(index, patch)| patch.apply(&mut mad[..if index % 2 == 0 { 96 } else { 256 }]));
     let (header, lid): (SubnetPacket, _) = (transmute!(mad), if arrival.is_strangers { 99 } else { lid });
     let (before, pending) = (port.management.counters(), port.pending());
     let length = arrival.cut.map_or(mad.len(), usize::from);
@@ -128,7 +141,8 @@ fn take(port: &mut Port, sent: &Sent, last: &mut Mad, arrival: &Arrival) {
     assert!(!is_malformed || (counters.malformed == before.malformed + 1 && answers.is_empty()));
     assert!(header.method().0 & 0x80 == 0 || answers.is_empty(), "a response was answered");
     for ((was, is), question) in pending.into_iter().zip(port.pending()).zip([&sent.path, &sent.group]) {
-        let is_answer = !is_malformed && lid == MANAGER && mad[1] == question[1] && mad[3] == Method::GET_RESPONSE.0;
+        let is_answer =
+            !is_malformed && lid == MANAGER && mad[1] == question[1] && mad[3] == Method::GET_RESPONSE.0;
         // The transaction and the attribute, and a status other than busy.
         let is_its = mad[8..18] == question[8..18] && mad[4..6] != [0, 1];
         assert_eq!(is, was && !(is_answer && is_its));
@@ -151,7 +165,12 @@ fn take(port: &mut Port, sent: &Sent, last: &mut Mad, arrival: &Arrival) {
 }
 
 /// An event follows only from its own kind of message, and only the peer can move the port's own exchanges.
-fn check(port: &Port, sent: &Sent, (id, event): (ConnectionId, Event), (mad, kind, lid): (&Mad, Attribute, u16)) {
+fn check(
+    port: &Port,
+    sent: &Sent,
+    (id, event): (ConnectionId, Event),
+    (mad, kind, lid): (&Mad, Attribute, u16),
+) {
     use ConnectMessage as Kind;
     let causes: &[_] = match event {
         Event::Requested { .. } | Event::ServiceRequested { .. } => &[Kind::REQUEST],
@@ -183,12 +202,15 @@ fn check(port: &Port, sent: &Sent, (id, event): (ConnectionId, Event), (mad, kin
 fn react(Port { management, .. }: &mut Port, id: ConnectionId, event: Event, agrees: bool) {
     let offer = Offer { queue_pair: OWN_PAIR, ..Offer::default() };
     match event {
-        Event::Requested { .. } | Event::ServiceRequested { .. } if agrees => management.accept_detached(id, offer, &[]),
+        Event::Requested { .. } | Event::ServiceRequested { .. } if agrees => {
+            management.accept_detached(id, offer, &[])
+        }
         Event::LookedUp { .. } if agrees => management.introduce_detached(id, (OWN_PAIR, 1), &[]),
         Event::Accepted if agrees => management.confirm_detached(id),
-        Event::Requested { .. } | Event::ServiceRequested { .. } | Event::LookedUp { .. } | Event::Accepted => {
-            management.reject(id, &[])
-        }
+        Event::Requested { .. }
+        | Event::ServiceRequested { .. }
+        | Event::LookedUp { .. }
+        | Event::Accepted => management.reject(id, &[]),
         Event::AlternateProposed if agrees => management.refuse_alternate(id),
         Event::Established if !agrees => management.disconnect(id),
         _ => Ok(()),

@@ -65,7 +65,8 @@ impl Port {
         }
         let (own, mut route) = (*management.port().unwrap(), Route::to_ip(ends.1.ip()));
         (route.lid, route.hop_limit) = (PEER, 0);
-        let (offer, config) = (Offer { queue_pair: OWN_PAIR, ..Offer::default() }, ConnectConfig::to_port(&route, ends));
+        let (offer, config) =
+            (Offer { queue_pair: OWN_PAIR, ..Offer::default() }, ConnectConfig::to_port(&route, ends));
         management.connect_detached(&address, offer, config).unwrap();
         management.look_up_detached(&address, config).unwrap();
         let path = management.find_route(route.gid).unwrap();
@@ -73,7 +74,12 @@ impl Port {
         drop(address);
         device.settle().wait(delay).unwrap();
 
-        let lanes = stage.bus.queue_pairs().into_iter().map(|(sends, receives)| Lane { sends, receives, sent: 0, received: 0 });
+        let lanes = stage.bus.queue_pairs().into_iter().map(|(sends, receives)| Lane {
+            sends,
+            receives,
+            sent: 0,
+            received: 0,
+        });
         let lanes = Vec::from_iter(lanes).try_into().ok().unwrap();
         let mut port = Self { device, management, path, group, bus: stage.bus.clone(), lanes };
         let [request, look_up, path, group] = port.take_sent().try_into().unwrap();
@@ -83,7 +89,11 @@ impl Port {
         let way = ConnectRequest::mut_from_bytes(&mut turned_request[24..]).unwrap().primary_mut();
         way.set_local_port_lid(PEER).set_remote_port_lid(own.lid);
         (*way.local_port_gid_mut(), *way.remote_port_gid_mut()) = (route.gid.0, own.gid.0);
-        proposal.set_remote_qpn_eecn(OWN_PAIR).set_subnet_local(true).set_local_port_lid(PEER + 1).set_remote_port_lid(own.lid);
+        proposal
+            .set_remote_qpn_eecn(OWN_PAIR)
+            .set_subnet_local(true)
+            .set_local_port_lid(PEER + 1)
+            .set_remote_port_lid(own.lid);
         (*proposal.local_port_gid_mut(), *proposal.remote_port_gid_mut()) = (route.gid.0, own.gid.0);
         // SAFETY: the port has every handle that is left, none is taken out, and the heap of the bus and the rings
         // is only pointed to.
@@ -113,7 +123,10 @@ impl Port {
         for lane in &mut self.lanes {
             while lane.sent != lane.sends.posted() {
                 let segments = lane.sends.segment::<ControlSegment>(lane.sent, 0).segments();
-                all.push(self.bus.read(lane.sends.segment::<DataSegment>(lane.sent, usize::from(segments) - 1).addr()));
+                all.push(
+                    self.bus
+                        .read(lane.sends.segment::<DataSegment>(lane.sent, usize::from(segments) - 1).addr()),
+                );
                 lane.complete(*{ CompletionEntry::ZERO }.set_opcode(CompletionOpcode::SENT), lane.sent);
                 lane.sent += u16::from(segments.div_ceil(4));
             }
