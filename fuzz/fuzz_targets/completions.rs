@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
@@ -11,8 +11,8 @@ use mlx_core::ethernet::{ReceiveConfig, ReceiveQueue, SendConfig, SendQueue};
 use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::work_request::{ControlSegment, DataSegment};
 use mlx_core::{Operation, QueueError};
-use mlx_fuzz::Damage;
 use mlx_fuzz::kept::{Kept, Played, assert_buffers_return};
+use mlx_fuzz::{Damage, are_distinct};
 use mlx_interposer::{Bus, Interposer, WorkRing};
 use mlx_sim::Profile;
 
@@ -231,10 +231,8 @@ impl Run {
         }
         let receiving = self.posted[self.taken..].iter().flatten().copied();
         let sending = self.sending.iter().flat_map(|burst| burst.1.iter().copied());
-        let mut owned = HashSet::new();
-        for buffer in receiving.chain(sending).chain(self.burst.iter().flat_map(buffers_of)) {
-            assert!(owned.insert(buffer), "a buffer has two owners");
-        }
+        let owned = receiving.chain(sending).chain(self.burst.iter().flat_map(buffers_of));
+        assert!(are_distinct(owned.collect()), "a buffer has two owners");
     }
 }
 

@@ -2,8 +2,6 @@
 
 #![no_main]
 
-use std::collections::HashSet;
-
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
 use mlx_core::dma::PoolConfig;
@@ -14,7 +12,7 @@ use mlx_core::regs::work_request::DataSegment;
 use mlx_core::{CompletionConfig, Operation};
 use mlx_fuzz::kept::{Kept, Played, assert_buffers_return};
 use mlx_fuzz::traffic::Recipe;
-use mlx_fuzz::{Damage, pick};
+use mlx_fuzz::{Damage, are_distinct, pick};
 use mlx_sim::Profile;
 
 #[derive(Arbitrary, Debug)]
@@ -92,13 +90,15 @@ fn run(bench: &mut Played, input: &Input) {
                 neighbour = device.create_send_queue(&pool, config).wait(delay).ok();
             }
         }
-        let mut buffers = HashSet::new();
+        let mut buffers = Vec::new();
         for frame in burst.iter() {
             assert_eq!(frame.len(), frame.segments().map(<[u8]>::len).sum());
             for segment in frame.segments() {
-                assert!(segment.len() <= pool.buffer_size() && buffers.insert(segment.as_ptr()));
+                assert!(segment.len() <= pool.buffer_size());
+                buffers.push(segment.as_ptr().addr());
             }
         }
+        assert!(are_distinct(buffers), "a buffer was delivered twice");
         assert!(rx.counters().frames <= u64::from(delivered), "the driver read more than the card wrote");
     }
 

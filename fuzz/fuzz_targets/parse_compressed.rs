@@ -97,6 +97,8 @@ fn rig(striding: bool) -> Frozen<Rig> {
 fn run(Rig { rx, burst, ring, .. }: &mut Rig, &Input { striding, ref runs }: &Input) {
     let mut position = Position::default();
     for run in runs.iter().filter(|run| !run.minis.is_empty()).take(6) {
+        // The driver posts in batches, so the ring may not be full.
+        let posted = usize::from(ring.posted());
         let (start, owner) = (ring.completions.produced(), ring.completions.owner());
         let (title, counts) = write(ring, run, striding, position);
         let is_compressed = title.format() == CompletionEntry::COMPRESSED;
@@ -109,11 +111,12 @@ fn run(Rig { rx, burst, ring, .. }: &mut Rig, &Input { striding, ref runs }: &In
             for (index, &count) in (start..).zip(&counts).take(claimed) {
                 let (count, hash) =
                     if is_compressed { (count, index) } else { (title.byte_cnt(), title.rss_hash_result()) };
+                let is_posted = position.request < posted;
                 let verdict = match striding {
                     true => position.take_strides(title.wqe_id(), &mut counter, count),
                     false => position.take_request(&mut counter, count),
                 };
-                let Some((length, stride)) = verdict else { break };
+                let Some((length, stride)) = verdict.filter(|_| is_posted) else { break };
                 let hash = (title.rss_hash_type() != 0).then_some(hash);
                 expected.extend(Some((length, hash, stride.filter(|_| length >= 2))).filter(|_| length != 0));
                 judged += 1;

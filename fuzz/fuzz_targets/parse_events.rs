@@ -15,7 +15,7 @@ use mlx_core::regs::event::{
 };
 use mlx_core::regs::physical::WorkQueueKind;
 use mlx_core::{Device, Event, EventQueue, EventQueueConfig, Operation};
-use mlx_fuzz::direct::Stage;
+use mlx_fuzz::direct::{Stage, take_over};
 use mlx_fuzz::kept::Kept;
 use mlx_fuzz::{Damage, pick};
 use mlx_interposer::{EntryRing, Frozen, Interposer};
@@ -73,11 +73,7 @@ fn rig() -> Frozen<Rig> {
     let pair = device.create_queue_pair(&domain, &address, config).wait(delay).unwrap();
     drop((pool, domain, address));
     while device.poll().is_some() {}
-    // Goes past the model's own events.
-    while own.entry(own.produced()).owner() == own.owner() {
-        own.push(&own.entry(own.produced()));
-    }
-    let page = own.address(own.produced());
+    let page = take_over(&mut own);
     let rig = Rig { device, events, rx, pair, rings: [own, other], numbers };
     // SAFETY: the rig has every handle that is left, none is taken out, and the rings' heap is constant.
     unsafe { stage.freeze(rig, Duration::ZERO, Some(page)) }

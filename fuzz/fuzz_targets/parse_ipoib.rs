@@ -10,6 +10,8 @@ mod fragments;
 #[path = "../../mlx-core/src/infiniband/ipoib/wire.rs"]
 mod wire;
 
+use std::sync::LazyLock;
+
 use arbitrary::Arbitrary;
 use etherparse::PacketBuilder;
 use libfuzzer_sys::fuzz_target;
@@ -18,6 +20,9 @@ use mlx_fuzz::Patch;
 
 use self::fragments::Cutting;
 use self::wire::{HEADER, LinkAddress};
+
+/// Its period is a prime, so that a fragment from the wrong place shows.
+static PAYLOAD: LazyLock<Vec<u8>> = LazyLock::new(|| (0..251).cycle().take(4096 + 9000).collect());
 
 #[derive(Arbitrary, Debug)]
 struct Input {
@@ -45,8 +50,7 @@ fuzz_target!(|input: Input| {
         true => PacketBuilder::ipv6([0x20; 16], [0x21; 16], 64),
         false => PacketBuilder::ipv4([10; 4], [11; 4], 64),
     };
-    let payload = Vec::from_iter((0..mtu + usize::from(input.payload) % 9000).map(|at| (at % 251) as u8));
-    headers.udp(7, 7).write(&mut packet, &payload).unwrap();
+    headers.udp(7, 7).write(&mut packet, &PAYLOAD[..mtu + usize::from(input.payload) % 9000]).unwrap();
     input.patches.iter().copied().for_each(|patch| patch.apply(&mut packet[..64]));
     wire::parse(&packet);
     let cutting = wire::frame(&mut packet).and_then(|_| Cutting::start(&packet, 1, |_| input.is_own));

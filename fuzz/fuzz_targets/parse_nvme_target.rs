@@ -64,6 +64,12 @@ enum Step<'a> {
         words: [u32; 4],
         length: u16,
     },
+    /// A read or a write that is as long as its data.
+    Transfer {
+        writes: bool,
+        block: u8,
+        blocks: u8,
+    },
     Close,
     Wait(u8),
 }
@@ -75,7 +81,8 @@ fn send(subsystem: &mut Subsystem<'_>, place: usize, command: Submission, data: 
     let (mut buffer, before) = (vec![STALE; length], subsystem.store().0);
     let is_fetched = command.fabrics_type().unwrap_or(command.opcode) & 1 != 0;
     if is_fetched {
-        put(&mut buffer, 0, data);
+        let common = length.min(data.len());
+        buffer[..common].copy_from_slice(&data[..common]);
     }
     if let Some(response) = subsystem.execute(place, &command, &mut buffer) {
         assert_eq!(response.id, command.id);
@@ -97,7 +104,7 @@ fuzz_target!(|steps: Vec<(u8, Step)>| {
     let config = TargetConfig::new(Nqn::new("disk").unwrap(), Hosts::Only(&hosts));
     let mut subsystem = Subsystem::new(config, Checked(0), [192, 0, 2, 1].into(), false).unwrap();
     let (mut now, mut has_named_the_host) = (Duration::ZERO, [false; 4]);
-    for (place, step) in steps.into_iter().take(64) {
+    for (place, step) in steps.into_iter().take(16) {
         let place = usize::from(place % 4);
         let mut open = |subsystem: &mut Subsystem<'_>, data: &[u8]| {
             let Ok(request) = subsystem.check_request(data) else { return };
@@ -131,6 +138,11 @@ fuzz_target!(|steps: Vec<(u8, Step)>| {
             Step::Command { opcode, namespace, words: [a, b, c, d], length } => {
                 let command = Submission::new(opcode, namespace.into(), [a, b, c, d, 0, 0]);
                 send(&mut subsystem, place, with_length(command, length), &[])
+            }
+            Step::Transfer { writes, block, blocks } => {
+                let (opcode, more) = (if writes { opcode::WRITE } else { opcode::READ }, blocks % 4);
+                let command = Submission::new(opcode, 1, [u32::from(block % 32), 0, more.into(), 0, 0, 0]);
+                send(&mut subsystem, place, with_length(command, 512 * (u16::from(more) + 1)), &[])
             }
             Step::Close => {
                 subsystem.close(place, Ending::Silent);

@@ -12,7 +12,7 @@ mod requests;
 #[path = "../../mlx-fabric/tests/manager/shapes.rs"]
 mod shapes;
 
-use std::cell::RefCell;
+use std::mem::MaybeUninit;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
@@ -22,8 +22,10 @@ use mlx_fabric::{
     Address, Capacity, Config, Manager, Member, Membership, Policy, Ports, PrefixRoute, Protection,
     broadcast_group,
 };
-use mlx_fuzz::{Patch, pick};
+use mlx_fuzz::kept::Kept;
+use mlx_fuzz::{Patch, holds, pick};
 
+use self::fabric::Node;
 use self::harness::{Running, World};
 
 /// Host 2 asks. It reaches the manager's host 1, the router 4 and the first switch, but not this one.
@@ -44,25 +46,39 @@ struct Request {
 
 const CAPACITY: Capacity = Capacity::new(4, 3, 18).partitions(64).replies(1 << 14);
 
-/// A manager and the memory that it borrows. The fields are dropped in this order.
+/// A subnet that is up, and what it was then. Going back to that costs far less than another sweep.
 struct Subnet {
     world: World,
-    _memory: Memory,
+    memory: *mut [u8],
+    saved: (Box<[MaybeUninit<u8>]>, MaybeUninit<Manager<'static>>),
+    nodes: Vec<Node>,
+    now: Duration,
 }
 
-struct Memory(*mut [u8]);
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box, and the manager that borrowed it is gone.
-        drop(unsafe { Box::from_raw(self.0) });
+impl Subnet {
+    fn restore(&mut self) -> &mut World {
+        let (world, (bytes, manager)) = (&mut self.world, &self.saved);
+        // SAFETY: a manager has no heap and no `Drop`, so its whole state is its own bytes and the memory that it
+        // borrows, which is never freed. Both go back together, while nothing uses either.
+        unsafe {
+            self.memory.cast::<MaybeUninit<u8>>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            world.managers[0].manager = manager.assume_init_read();
+        }
+        if !world.fabric.writes.is_empty() {
+            world.fabric.nodes.clone_from(&self.nodes);
+        }
+        world.fabric.writes.clear();
+        world.managers[0].events.clear();
+        world.sent.clear();
+        world.now = self.now;
+        world
     }
 }
 
 fn subnet() -> Subnet {
-    let memory = Memory(Box::into_raw(vec![0xa5; CAPACITY.bytes()].into_boxed_slice()));
-    // SAFETY: nothing else uses it, and it outlives the manager, as `Subnet` orders them.
-    let manager = Manager::new(unsafe { &mut *memory.0 }, CAPACITY, Config::new()).unwrap();
+    let memory = Box::into_raw(vec![0xa5; CAPACITY.bytes()].into_boxed_slice());
+    // SAFETY: it is never freed, and only `restore` uses it besides.
+    let manager = Manager::new(unsafe { &mut *memory }, CAPACITY, Config::new()).unwrap();
     let mut world = World::unmanaged(shapes::two_levels(2, 1, 2));
     (world.fabric.nodes[4].is_router, world.fabric.nodes[HIDDEN].guid) = (true, HIDDEN_GUID);
     world.managers.push(Running { node: 1, manager, events: Vec::new() });
@@ -75,25 +91,24 @@ fn subnet() -> Subnet {
     };
     let config = Config::new().lmc(1).lanes(2).sweep_period(Duration::MAX);
     world.configure(config.management_key(M_KEY, Protection::Readable, 0), &policy);
-    Subnet { world, _memory: memory }
+    world.pass(3);
+    let (mut bytes, mut manager) = (Box::new_uninit_slice(memory.len()), MaybeUninit::<Manager>::uninit());
+    // SAFETY: each place is as long as what is copied, and an untyped copy may read padding.
+    unsafe {
+        bytes.as_mut_ptr().copy_from_nonoverlapping(memory.cast(), memory.len());
+        manager.as_mut_ptr().copy_from_nonoverlapping(&world.managers[0].manager, 1);
+    }
+    Subnet { memory, saved: (bytes, manager), nodes: world.fabric.nodes.clone(), now: world.now, world }
 }
 
 thread_local! {
-    /// It is kept for the next input, unless a request has changed it.
-    static SUBNET: RefCell<Option<Subnet>> = const { RefCell::new(None) };
+    static SUBNET: Kept<(), Subnet> = Kept::default();
 }
 
-fuzz_target!(|input: Vec<Request>| {
-    let mut subnet = SUBNET.take().unwrap_or_else(subnet);
-    if !run(&mut subnet.world, input) {
-        SUBNET.set(Some(subnet));
-    }
-});
+fuzz_target!(|input: Vec<Request>| SUBNET.with(|kept| kept.with((), subnet, |it| run(it.restore(), input))));
 
-/// Says whether anything may have been registered.
-fn run(world: &mut World, input: Vec<Request>) -> bool {
-    let mut has_registered = false;
-    for Request { method, record, is_trusted, mask, gids, patches } in input.into_iter().take(8) {
+fn run(world: &mut World, input: Vec<Request>) {
+    for Request { method, record, is_trusted, mask, gids, patches } in input.into_iter().take(4) {
         let attribute = Attribute(pick(&requests::RECORDS, record).into());
         let mut mad = requests::request(pick(&[1, 0x12, 2, 0x15, 0x14, 0x86], method), attribute, mask, &[]);
         mad[43] = is_trusted.into();
@@ -104,20 +119,15 @@ fn run(world: &mut World, input: Vec<Request>) -> bool {
         patches.into_iter().for_each(|patch| patch.apply(&mut mad[16..]));
         world.deliver(Address::new(world.fabric.nodes[2].lid(), 1), mad);
         world.run(Duration::from_millis(1), |_| false);
-        let holds = |mad: &[u8], secret: u64| mad.windows(8).any(|bytes| bytes == secret.to_be_bytes());
         let secrets = [HIDDEN_GUID, M_KEY];
         // A fuzzer that guesses a secret may store it, and get it back.
         if secrets.iter().any(|&secret| holds(&mad, secret)) {
-            has_registered = true;
             break;
         }
         for (_, reply) in world.sent.drain(..) {
             assert!(!secrets.iter().any(|&secret| holds(&reply, secret)), "{reply:x?}");
-            has_registered |= mad[3] == 2 && reply[4..6] == [0; 2];
         }
     }
     // Transfers that nobody acknowledges end.
     world.pass(3);
-    world.sent.clear();
-    has_registered
 }

@@ -12,7 +12,7 @@ use mlx_core::regs::function::ManagePages;
 use mlx_core::regs::opcode::DeliveryStatus;
 use mlx_core::regs::{Opcode, Status};
 use mlx_core::{Device, Error, Operation};
-use mlx_fuzz::direct::{Stage, finish};
+use mlx_fuzz::direct::{Stage, finish, take_over};
 use mlx_fuzz::kept::Kept;
 use mlx_fuzz::{Patch, pick};
 use mlx_interposer::{Bus, EntryRing, Exchange, Frozen, Interposer};
@@ -89,11 +89,7 @@ fn setting() -> Setting {
         bus.exchanges().into_iter().map(|exchange| exchange.output).collect()
     });
     device.settle().wait(&mut stage.card.delay()).unwrap();
-    // Goes past the model's own events.
-    while events.entry(events.produced()).owner() == events.owner() {
-        events.push(&events.entry(events.produced()));
-    }
-    let page = events.address(events.produced());
+    let page = take_over(&mut events);
     // SAFETY: the device is the only handle, it is never taken out, and the ring's heap is constant.
     let rig = unsafe { stage.freeze(Rig { device, events }, TICK, Some(page)) };
     Setting { rig, bus, honest, lent }

@@ -3,35 +3,51 @@
 #![no_main]
 
 use std::collections::{BTreeMap, VecDeque};
+use std::pin::pin;
+use std::task::Poll;
+use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
 use mlx_core::rdma::{
-    Access, AddressConfig, Buffer, Completion, DatagramAddress, Domain, Idle, LocalAddress, QueuePair,
-    QueuePairConfig, RdmaError, Refused, RemoteRegion, Request, Service, SharedCompletionConfig,
+    Access, AddressConfig, Buffer, Completion, Datagram, DatagramAddress, Idle, LoanKey, QueuePair,
+    QueuePairConfig, RdmaError, Refused, Reliable, RemoteRegion, Request, Service, SharedCompletionConfig,
     SharedCompletionQueue, SharedReceiveConfig, SharedReceiveQueue,
 };
 use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
+use mlx_core::regs::event::{EventEntry, EventType, WorkQueueEvent};
 use mlx_core::regs::work_request::ControlSegment;
 use mlx_core::{Device, Error, Operation};
 use mlx_fuzz::Damage;
-use mlx_fuzz::kept::{Kept, Played};
-use mlx_interposer::{Bus, EntryRing, Interposer, WorkRing};
-use mlx_sim::{Card, Profile};
+use mlx_fuzz::direct::{Stage, finish, take_over};
+use mlx_fuzz::kept::Kept;
+use mlx_interposer::{EntryRing, Frozen, Interposer, WorkRing};
+use mlx_sim::Profile;
 
+const ACTIONS: usize = 48;
 const BUFFERS: usize = 24;
 const CAPACITY: usize = 64;
-/// What the card counts before a datagram.
-const HEADER: usize = 40;
 const REMOTE: RemoteRegion = RemoteRegion { address: 0, length: 0, key: 1 };
 
 #[derive(Arbitrary, Debug)]
 struct Input {
     datagrams: bool,
+    shape: Shape,
+    actions: Vec<Action>,
+}
+
+#[derive(Arbitrary, Clone, Copy, Debug, PartialEq)]
+struct Shape {
     shared_receives: bool,
     shared_queue: bool,
-    receive_depth: u8,
-    actions: Vec<Action>,
+    receive_depth: Depth,
+}
+
+#[derive(Arbitrary, Clone, Copy, Debug, PartialEq)]
+enum Depth {
+    One = 1,
+    Three = 3,
+    Sixteen = 16,
 }
 
 #[derive(Arbitrary, Debug)]
@@ -65,12 +81,24 @@ enum Work {
     },
 }
 
-struct Run<S> {
+/// What each input starts from.
+struct Rig<S> {
+    device: Device<Interposer>,
     pair: Option<QueuePair<Interposer, S>>,
     shared: Option<SharedReceiveQueue<Interposer, S>>,
     queue: Option<SharedCompletionQueue<Interposer>>,
     ring: WorkRing,
+    events: EntryRing<EventEntry>,
     shared_completions: Option<EntryRing<CompletionEntry>>,
+    buffers: [Option<Buffer>; BUFFERS],
+    loan: Loan,
+}
+
+/// A key, and its buffer while that is not lent.
+type Loan = (LoanKey, Option<Buffer>);
+
+struct Run<'a, S> {
+    rig: &'a mut Rig<S>,
     spare: Vec<Buffer>,
     /// By id, what has been posted and not reported.
     outstanding: BTreeMap<u64, Outstanding>,
@@ -88,51 +116,47 @@ struct Outstanding {
     shared: bool,
 }
 
-struct Host<'a> {
-    card: &'a Card,
-    device: &'a mut Device<Interposer>,
-    bus: &'a Bus,
-    domain: &'a Domain,
-    address: &'a LocalAddress,
+type Posted = Result<(), Refused<Option<Buffer>, RdmaError>>;
+
+/// What differs between the services.
+trait Driven: Service + Sized {
+    /// What the card counts before each message.
+    const HEADER: usize;
+
+    fn config() -> QueuePairConfig<'static, Self>;
+    async fn open(device: &mut Device<Interposer>, idle: Pair<Self, Idle>) -> Result<Open<Self>, Error>;
+    fn post(pair: &mut Open<Self>, loan: &mut Loan, work: &Work, buffer: Option<Buffer>, id: u64) -> Posted;
 }
+
+type Pair<S, State> = QueuePair<Interposer, S, State>;
+type Open<S> = QueuePair<Interposer, S>;
 
 thread_local! {
-    static BENCH: Kept<(), (Played, Domain, LocalAddress)> = Kept::default();
+    static RELIABLE: Kept<Shape, Frozen<Rig<Reliable>>> = Kept::default();
+    static DATAGRAM: Kept<Shape, Frozen<Rig<Datagram>>> = Kept::default();
 }
 
-fuzz_target!(|input: Input| BENCH.with(|kept| kept.with((), start, |(bench, domain, address)| {
-    bench.run(&|bench| {
-        let Played { card, device, bus, .. } = bench;
-        let host = &mut Host { card, device, bus, domain, address };
-        if input.datagrams {
-            datagrams(host, &input)
-        } else {
-            reliable(host, &input)
-        }
-        bench.settle();
-        assert_eq!(bench.card.violations(), []);
-    })
-})));
+fuzz_target!(|input: Input| match input.datagrams {
+    true => DATAGRAM.with(|kept| drive(kept, &input)),
+    false => RELIABLE.with(|kept| drive(kept, &input)),
+});
 
-fn start() -> (Played, Domain, LocalAddress) {
-    let mut bench = Played::start(Profile::Cx4Lx);
-    let (device, delay) = (&mut bench.device, &mut bench.card.delay());
-    let domain = device.create_domain().wait(delay).unwrap();
-    let address = device.create_address(AddressConfig::Roce([192, 0, 2, 1].into())).wait(delay).unwrap();
-    (bench, domain, address)
-}
+impl Driven for Reliable {
+    const HEADER: usize = 0;
 
-fn reliable(host: &mut Host, input: &Input) {
-    let open = |host: &mut Host, idle: QueuePair<_, _, Idle>| {
-        let peer = idle.endpoint();
-        host.device.connect(idle, peer).wait(&mut host.card.delay()).map_err(Error::from)
-    };
-    let key = host.device.create_loan_key(host.domain).wait(&mut host.card.delay()).unwrap();
-    let mut loan = (key, host.device.create_buffers(1, CAPACITY).unwrap().next());
-    drive(host, input, QueuePairConfig::reliable(), open, move |pair, work, buffer, id| {
+    fn config() -> QueuePairConfig<'static, Self> {
+        QueuePairConfig::reliable()
+    }
+
+    async fn open(device: &mut Device<Interposer>, idle: Pair<Self, Idle>) -> Result<Open<Self>, Error> {
+        let itself = idle.endpoint();
+        device.connect(idle, itself).await.map_err(Error::from)
+    }
+
+    fn post(pair: &mut Open<Self>, loan: &mut Loan, work: &Work, buffer: Option<Buffer>, id: u64) -> Posted {
         let request = match (work, buffer) {
             (&Work::Loan { signalled }, _) => {
-                let (key, unlent) = &mut loan;
+                let (key, unlent) = loan;
                 let change = match unlent.take().or_else(|| key.take()) {
                     Some(buffer) => key.lend(buffer, Access::ALL),
                     None => key.recall(),
@@ -149,13 +173,21 @@ fn reliable(host: &mut Host, input: &Input) {
             _ => Request::fetch_and_add(REMOTE, 1),
         };
         pair.post(request.id(id))
-    });
+    }
 }
 
-fn datagrams(host: &mut Host, input: &Input) {
-    let open =
-        |host: &mut Host, idle| host.device.activate(idle).wait(&mut host.card.delay()).map_err(Error::from);
-    drive(host, input, QueuePairConfig::datagram(1), open, |pair, work, buffer, id| {
+impl Driven for Datagram {
+    const HEADER: usize = 40;
+
+    fn config() -> QueuePairConfig<'static, Self> {
+        QueuePairConfig::datagram(1)
+    }
+
+    async fn open(device: &mut Device<Interposer>, idle: Pair<Self, Idle>) -> Result<Open<Self>, Error> {
+        device.activate(idle).await.map_err(Error::from)
+    }
+
+    fn post(pair: &mut Open<Self>, _: &mut Loan, work: &Work, buffer: Option<Buffer>, id: u64) -> Posted {
         let to: &DatagramAddress = &pair.destination(pair.endpoint()).unwrap();
         let request = match (work, buffer) {
             (_, Some(buffer)) => Request::send_to(buffer, to),
@@ -165,67 +197,75 @@ fn datagrams(host: &mut Host, input: &Input) {
             _ => Request::send_to(b"", to),
         };
         pair.post(request.id(id))
-    });
+    }
 }
 
 fn inline(length: u16) -> &'static [u8] {
     &[0; 1024][..usize::from(length) % 1024]
 }
 
-type Posted = Result<(), Refused<Option<Buffer>, RdmaError>>;
-
-fn drive<S: Service>(
-    host: &mut Host,
-    input: &Input,
-    config: QueuePairConfig<'static, S>,
-    open: impl Fn(&mut Host, QueuePair<Interposer, S, Idle>) -> Result<QueuePair<Interposer, S>, Error>,
-    mut post: impl FnMut(&mut QueuePair<Interposer, S>, &Work, Option<Buffer>, u64) -> Posted,
-) {
-    let (delay, depth) = (&mut host.card.delay(), 1 + usize::from(input.receive_depth % 16));
-    let shape = SharedCompletionConfig::new(32, depth);
-    let queue = input.shared_queue.then(|| host.device.create_shared_completions(shape).wait(delay).unwrap());
-    let (config, shape) = match &queue {
-        Some(queue) => (config.complete_on(queue), SharedReceiveConfig::new(depth).complete_on(queue)),
-        None => (config, SharedReceiveConfig::new(depth)),
+fn rig<S: Driven>(shape: Shape) -> Frozen<Rig<S>> {
+    let (stage, mut device) = Stage::start(Profile::Cx4Lx);
+    let (delay, depth) = (&mut stage.card.delay(), shape.receive_depth as usize);
+    let domain = device.create_domain().wait(delay).unwrap();
+    let address = device.create_address(AddressConfig::Roce([192, 0, 2, 1].into())).wait(delay).unwrap();
+    let completions = SharedCompletionConfig::new(32, depth);
+    let queue =
+        shape.shared_queue.then(|| device.create_shared_completions(completions).wait(delay).unwrap());
+    let (config, receives) = match &queue {
+        Some(queue) => (S::config().complete_on(queue), SharedReceiveConfig::new(depth).complete_on(queue)),
+        None => (S::config(), SharedReceiveConfig::new(depth)),
     };
-    let create = || host.device.create_shared_receives(host.domain, shape).wait(delay).unwrap();
-    let shared = input.shared_receives.then(create);
+    let create = || device.create_shared_receives(&domain, receives).wait(delay).unwrap();
+    let shared = shape.shared_receives.then(create);
     let config = config.receive_depth(depth);
     let config = match &shared {
         Some(shared) => config.shared_receives(shared),
         None => config,
     };
-    let idle = host.device.create_queue_pair(host.domain, host.address, config).wait(delay).unwrap();
-    let (ring, shared_completions) = host.bus.queue_pair();
+    let idle = device.create_queue_pair(&domain, &address, config).wait(delay).unwrap();
+    let (ring, shared_completions) = stage.bus.queue_pair();
+    let pair = Some(S::open(&mut device, idle).wait(delay).unwrap());
+    let key = device.create_loan_key(&domain).wait(delay).unwrap();
+    let mut all = device.create_buffers(BUFFERS + 1, CAPACITY).unwrap();
+    let (buffers, loan) = (std::array::from_fn(|_| all.next()), (key, all.next()));
+    drop((all, domain, address));
+    assert_eq!(stage.card.violations(), []);
+    while device.poll().is_some() {}
+    let mut events = stage.bus.event_ring();
+    let page = take_over(&mut events);
+    let rig = Rig { device, pair, shared, queue, ring, events, shared_completions, buffers, loan };
+    // SAFETY: the rig has every handle that is left, an input drops what it takes out, and a ring's heap is constant.
+    unsafe { stage.freeze(rig, Duration::ZERO, Some(page)) }
+}
+
+fn drive<S: Driven>(kept: &Kept<Shape, Frozen<Rig<S>>>, input: &Input) {
+    kept.with(input.shape, || rig(input.shape), |rig| run(rig.restore(|_| {}), &input.actions));
+}
+
+fn run<S: Driven>(rig: &mut Rig<S>, actions: &[Action]) {
     let mut run = Run {
-        pair: Some(open(host, idle).unwrap()),
-        shared,
-        queue,
-        ring,
-        shared_completions,
-        spare: host.device.create_buffers(BUFFERS, CAPACITY).unwrap().collect(),
+        spare: rig.buffers.iter_mut().filter_map(Option::take).collect(),
+        rig,
         outstanding: BTreeMap::new(),
         next_id: 0,
         signalled: VecDeque::new(),
         unfilled: 0,
         lied: false,
     };
-    for action in input.actions.iter().take(48).chain([&Action::Reset]) {
+    for (index, action) in actions.iter().take(ACTIONS).chain([&Action::Reset]).enumerate() {
         match action {
-            Action::Post(work) => run.post(work, &mut post),
+            Action::Post(work) => run.post(work),
             Action::Receive => run.receive(),
             Action::CompleteSend(damage) => run.complete_send(damage),
-            Action::Deliver { length, place, damage } => {
-                run.deliver(*length, if input.datagrams { HEADER } else { 0 }, *place, damage)
-            }
+            Action::Deliver { length, place, damage } => run.deliver(*length, S::HEADER, *place, damage),
             Action::Poll => run.poll(),
             Action::Reset => {
-                let pair = run.pair.take().unwrap();
-                let idle = host.device.reset(pair, |end| run.take_back(end)).wait(delay).unwrap();
-                // A member of an SRQ is not connected anew while its messages wait.
-                (0..run.ring.completions.capacity()).for_each(|_| run.poll());
-                match open(host, idle) {
-                    Ok(pair) => run.pair = Some(pair),
+                let idle = run.reset();
+                // A member of an SRQ is not connected anew while its messages wait. Each action left at most one.
+                (0..=index).for_each(|_| run.poll());
+                match finish(S::open(&mut run.rig.device, idle)) {
+                    Ok(pair) => run.rig.pair = Some(pair),
                     Err(error) => return assert!(run.lied && error == RdmaError::CompletionsPending.into()),
                 }
                 run.signalled.clear();
@@ -238,29 +278,49 @@ fn drive<S: Service>(
     }
 }
 
-impl<S> Run<S> {
-    fn post(
-        &mut self,
-        work: &Work,
-        mut post: impl FnMut(&mut QueuePair<Interposer, S>, &Work, Option<Buffer>, u64) -> Posted,
-    ) {
+impl<S: Driven> Run<'_, S> {
+    fn post(&mut self, work: &Work) {
         let buffer = if matches!(work, Work::Send | Work::Read) { self.spare.pop() } else { None };
-        let (address, position) = (buffer.as_ref().map(|buffer| buffer.as_ptr().addr()), self.ring.posted());
-        let posted = post(self.pair.as_mut().unwrap(), work, buffer, self.next_id);
-        if posted.is_ok() && self.ring.segment::<ControlSegment>(position, 0).signalled() {
+        let (address, position) =
+            (buffer.as_ref().map(|buffer| buffer.as_ptr().addr()), self.rig.ring.posted());
+        let posted = S::post(self.rig.pair.as_mut().unwrap(), &mut self.rig.loan, work, buffer, self.next_id);
+        if posted.is_ok() && self.rig.ring.segment::<ControlSegment>(position, 0).signalled() {
             self.signalled.push_back(position);
         }
         self.note(posted, Outstanding { address, shared: false });
     }
 
+    fn reset(&mut self) -> Pair<S, Idle> {
+        let (Rig { device, pair, shared, ring, events, .. }, mut ends) = (&mut *self.rig, Vec::new());
+        let idle = {
+            let mut resetting = pin!(device.reset(pair.take().unwrap(), |end| ends.push(end)));
+            match resetting.as_mut().step() {
+                Poll::Ready(outcome) => outcome,
+                Poll::Pending => {
+                    // A member of an SRQ waits to hear that it has completed its last receive.
+                    if shared.is_some() {
+                        let mut entry = EventEntry::ZERO;
+                        entry.set_event_type(EventType::LAST_REQUEST_REACHED).set_owner(events.owner());
+                        *entry.event_data_mut() =
+                            zerocopy::transmute!(*{ WorkQueueEvent::ZERO }.set_qp_srq_n(ring.number));
+                        events.push(&entry);
+                    }
+                    finish(resetting)
+                }
+            }
+        };
+        ends.into_iter().for_each(|end| self.take_back(end));
+        idle.unwrap()
+    }
+
     fn receive(&mut self) {
         let Some(buffer) = self.spare.pop() else { return };
         let address = buffer.as_ptr().addr();
-        let posted = match &mut self.shared {
+        let posted = match &mut self.rig.shared {
             Some(shared) => shared.receive(self.next_id, buffer),
-            None => self.pair.as_mut().unwrap().receive(self.next_id, buffer),
+            None => self.rig.pair.as_mut().unwrap().receive(self.next_id, buffer),
         };
-        let shared = self.shared.is_some();
+        let shared = self.rig.shared.is_some();
         self.unfilled += usize::from(posted.is_ok() && !shared);
         self.note(posted, Outstanding { address: Some(address), shared });
     }
@@ -279,8 +339,8 @@ impl<S> Run<S> {
 
     fn complete_send(&mut self, damage: &Damage) {
         self.lied |= self.signalled.is_empty() || !matches!(damage, Damage::None);
-        let (ring, mut entry) = (&mut self.ring.completions, CompletionEntry::ZERO);
-        entry.set_qpn(self.ring.number);
+        let (ring, mut entry) = (&mut self.rig.ring.completions, CompletionEntry::ZERO);
+        entry.set_qpn(self.rig.ring.number);
         entry.set_opcode(CompletionOpcode::SENT).set_wqe_counter(self.signalled.pop_front().unwrap_or(0));
         ring.push(&damage.apply(*entry.set_owner(ring.owner())));
     }
@@ -289,10 +349,10 @@ impl<S> Run<S> {
         let fits = (header..=header + CAPACITY).contains(&length.into());
         self.lied |= self.unfilled == 0 || !fits || !matches!(damage, Damage::None);
         self.unfilled = self.unfilled.saturating_sub(1);
-        let ring = self.shared_completions.as_mut().unwrap_or(&mut self.ring.completions);
+        let ring = self.rig.shared_completions.as_mut().unwrap_or(&mut self.rig.ring.completions);
         let mut entry = CompletionEntry::ZERO;
         entry
-            .set_qpn(self.ring.number)
+            .set_qpn(self.rig.ring.number)
             .set_opcode(CompletionOpcode::RECEIVED)
             .set_byte_cnt(length.into())
             .set_wqe_counter((place % 32).into());
@@ -300,10 +360,10 @@ impl<S> Run<S> {
     }
 
     fn poll(&mut self) {
-        let polls = match (&self.queue, &mut self.shared) {
+        let polls = match (&self.rig.queue, &mut self.rig.shared) {
             (Some(queue), _) => [queue.poll(), queue.poll()],
             (None, shared) => [
-                self.pair.as_mut().map_or(Ok(None), QueuePair::poll),
+                self.rig.pair.as_mut().map_or(Ok(None), QueuePair::poll),
                 shared.as_mut().map_or(Ok(None), SharedReceiveQueue::poll),
             ],
         };

@@ -4,8 +4,9 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
+use mlx_core::regs::event::EventEntry;
 use mlx_core::{Device, Operation};
-use mlx_interposer::{Bus, Frozen, Interposer};
+use mlx_interposer::{Bus, EntryRing, Frozen, Interposer};
 use mlx_sim::{Card, Profile};
 
 /// A card whose driver is being made ready.
@@ -40,6 +41,14 @@ impl Stage {
         // SAFETY: the caller's promise.
         unsafe { self.bus.freeze(handles, (self.card.now(), tick), reach) }
     }
+}
+
+/// Goes past the model's own events, and returns the address of the next, for [`Stage::freeze`].
+pub fn take_over(events: &mut EntryRing<EventEntry>) -> u64 {
+    while events.entry(events.produced()).owner() == events.owner() {
+        events.push(&events.entry(events.produced()));
+    }
+    events.address(events.produced())
 }
 
 /// Runs an operation of a frozen driver, for which there is nothing to wait.

@@ -1,6 +1,7 @@
 //! A started driver that outlives an input, since starting one costs a hundred times as much as most inputs.
 
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use mlx_core::hal::Hal;
@@ -8,8 +9,9 @@ use mlx_core::{Device, Operation};
 use mlx_interposer::{Bus, Interposer};
 use mlx_sim::{Allocations, Card, Profile, SimHal, TestWire};
 
-/// A value for each key, made when an input first needs it.
-pub struct Kept<K, T>(RefCell<Vec<(K, T)>>);
+/// A value for each key, made when an input first needs it. None is ever dropped, or at exit LeakSanitizer would
+/// report the memory of a frozen driver.
+pub struct Kept<K, T>(ManuallyDrop<RefCell<Vec<(K, T)>>>);
 
 impl<K: PartialEq, T> Kept<K, T> {
     pub fn with(&self, key: K, make: impl FnOnce() -> T, input: impl FnOnce(&mut T)) {
@@ -24,7 +26,7 @@ impl<K: PartialEq, T> Kept<K, T> {
 
 impl<K, T> Default for Kept<K, T> {
     fn default() -> Self {
-        Self(RefCell::default())
+        Self(ManuallyDrop::default())
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod direct;
 pub mod features;
 pub mod kept;
+pub mod lanes;
 pub mod traffic;
 
 use std::time::Duration;
@@ -13,11 +14,14 @@ use mlx_core::{Config, Device, Operation};
 use mlx_interposer::{Bus, Interposer};
 use mlx_sim::{Card, Options, Profile, Violation};
 
-/// AddressSanitizer's own defaults spend most of a short input on stack traces and fresh pages.
+/// AddressSanitizer's own defaults spend most of a short input on stack traces, fresh pages and moving each call's
+/// frame to the heap.
 // SAFETY: the sanitizer's runtime declares this very function, as a weak symbol.
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
-    c"malloc_context_size=4:quarantine_size_mb=16:allocator_release_to_os_interval_ms=-1".as_ptr()
+    c"malloc_context_size=4 quarantine_size_mb=16 allocator_release_to_os_interval_ms=-1 \
+      detect_stack_use_after_return=0"
+        .as_ptr()
 }
 
 /// The most pages that firmware is lent. A DPU's host needs 300.
@@ -101,6 +105,19 @@ impl Patch {
 /// One of `choices`, by an index that wraps.
 pub fn pick<T: Copy>(choices: &[T], index: u8) -> T {
     choices[usize::from(index) % choices.len()]
+}
+
+/// Whether no address comes twice.
+pub fn are_distinct(mut addresses: Vec<usize>) -> bool {
+    addresses.sort_unstable();
+    addresses.is_sorted_by(|a, b| a < b)
+}
+
+/// Whether `word` is anywhere in `bytes`, big-endian.
+// Inlined, it would be instrumented, and its comparisons would tell the fuzzer the word.
+#[inline(never)]
+pub fn holds(bytes: &[u8], word: u64) -> bool {
+    bytes.windows(8).any(|bytes| bytes == word.to_be_bytes())
 }
 
 /// The physical functions with an Ethernet port.

@@ -13,7 +13,7 @@ use xshell::{Shell, cmd};
 
 use crate::ci::{Context, Outcome};
 use crate::compiler::Compiler;
-use crate::process::{minutes, read_within, run_within};
+use crate::process::{interrupted, minutes, read_within, run_within};
 use crate::{apt, paths};
 
 const CARGO_FUZZ_VERSION: &str = "0.13.2";
@@ -22,6 +22,9 @@ const OPTIMISED: &[&str] = &["--codegen-units", "16"];
 /// The crates that play the card, and that make and check inputs. Their coverage would steer towards their own
 /// corners, at a tenth of the speed.
 const UNINSTRUMENTED: [&str; 5] = ["mlx_sim", "mlx_interposer", "mlx_fuzz", "arbitrary", "etherparse"];
+/// rustc adds coverage after AddressSanitizer, whose inline checks then count as the program's own branches and
+/// comparisons, and outnumber them. As calls they do not.
+const CHECKS_AS_CALLS: &str = "-Cllvm-args=-asan-instrumentation-with-call-threshold=0";
 /// Runs its arguments, and then tells the CPU time that they took. libFuzzer knows only the wall clock.
 const TIMED: &str = r#""$@" && times >&2"#;
 /// Set when cargo runs this program as its compiler.
@@ -65,6 +68,8 @@ fn fuzz(shell: &Shell, only: &[String], effort: Effort) -> Result<()> {
     let cargo_fuzz = install_cargo_fuzz(shell)?;
     // The sanitizers ship with stable Rust, but their flag is unstable.
     let _unstable = shell.push_env("RUSTC_BOOTSTRAP", "1");
+    let flags = format!("{CHECKS_AS_CALLS} {}", env::var("RUSTFLAGS").unwrap_or_default());
+    let _flags = shell.push_env("RUSTFLAGS", flags);
 
     let _wrapper = (shell.push_env("RUSTC_WRAPPER", env::current_exe()?), shell.push_env(WRAPPING, "1"));
     // Cargo does not know that a wrapper changes what it builds, so plain `cargo fuzz` must not share the folder.
@@ -86,13 +91,24 @@ fn fuzz(shell: &Shell, only: &[String], effort: Effort) -> Result<()> {
     }
 
     let programs = folder.join(Compiler::get(shell)?.host).join(profile);
-    let mut rates = Vec::new();
+    let (mut table, mut failed) = (format!("{:<20}inputs a CPU second", "target"), Vec::new());
     for target in if only.is_empty() { &all } else { only } {
-        rates.push(format!("{target}\t{}", run_target(shell, &programs, target, effort)?));
+        let rate = match run_target(shell, &programs, target, effort) {
+            Ok(rate) => rate.to_string(),
+            Err(error) if interrupted() => return Err(error),
+            // One finding must not cost the other targets their turn.
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                failed.push(target.as_str());
+                "failed".to_owned()
+            }
+        };
+        table += &format!("\n{target:<20}{rate:>19}");
     }
     if matches!(effort, Effort::Seconds(_)) {
-        println!("{}", rates.join("\n"));
+        println!("{table}");
     }
+    ensure!(failed.is_empty(), "these targets failed: {}", failed.join(", "));
     Ok(())
 }
 

@@ -65,7 +65,8 @@ thread_local! {
 
 fuzz_target!(|input: Vec<Arrival>| PORT.with(|kept| kept.with((), Port::start, |(port, sent)| {
     let (port, mut last) = (port.restore(agent), sent.request);
-    input.iter().take(5).for_each(|arrival| take(port, sent, &mut last, arrival));
+    // Enough to ask for a connection, confirm it, propose a path for it and end it.
+    input.iter().take(4).for_each(|arrival| take(port, sent, &mut last, arrival));
 })));
 
 /// Firmware answers with the request.
@@ -132,10 +133,10 @@ fn take(port: &mut Port, sent: &Sent, last: &mut Mad, arrival: &Arrival) {
     let (header, lid): (SubnetPacket, _) = (transmute!(mad), if arrival.is_strangers { 99 } else { lid });
     let (before, pending) = (port.management.counters(), port.pending());
     let length = arrival.cut.map_or(mad.len(), usize::from);
-    port.deliver(header.mgmt_class().is_subnet_management() != arrival.is_astray, lid, &mad[..length]);
+    port.lanes.deliver(header.mgmt_class().is_subnet_management() != arrival.is_astray, lid, &mad[..length]);
     finish(port.management.serve(&mut port.device)).unwrap();
 
-    let (counters, answers) = (port.management.counters(), port.take_sent());
+    let (counters, answers) = (port.management.counters(), port.lanes.take_sent());
     let is_malformed = length != mad.len() || arrival.is_astray || header.base_version() != 1;
     assert_eq!(counters.received, before.received + 1);
     assert!(!is_malformed || (counters.malformed == before.malformed + 1 && answers.is_empty()));
@@ -160,7 +161,7 @@ fn take(port: &mut Port, sent: &Sent, last: &mut Mad, arrival: &Arrival) {
         check(port, sent, (id, event), (&mad, header.attr_id(), lid));
         react(port, id, event, arrival.agrees);
     }
-    let mut said = answers.into_iter().chain(port.take_sent());
+    let mut said = answers.into_iter().chain(port.lanes.take_sent());
     *last = said.rfind(|mad| mad[1] == Class::CONNECTION.0).unwrap_or(*last);
 }
 

@@ -1,4 +1,4 @@
-//! The port's management with its exchanges under way, and the card's side of its queue pairs.
+//! The port's management with its exchanges under way.
 
 use std::time::Duration;
 
@@ -7,12 +7,11 @@ use mlx_core::infiniband::{
     ConnectConfig, Group, Listener, Management, ManagementConfig, Membership, Offer, Query, Route,
 };
 use mlx_core::rdma::{AddressConfig, Gid};
-use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::connection::{ConnectRequest, LoadAlternatePath};
-use mlx_core::regs::work_request::{ControlSegment, DataSegment};
 use mlx_core::{Device, Operation};
 use mlx_fuzz::direct::Stage;
-use mlx_interposer::{Bus, Frozen, Interposer, WorkRing};
+use mlx_fuzz::lanes::Lanes;
+use mlx_interposer::{Frozen, Interposer};
 use mlx_sim::Profile;
 use zerocopy::FromBytes;
 
@@ -21,24 +20,13 @@ pub const MANAGER: u16 = 1;
 pub const PEER: u16 = 0xb000;
 pub const SERVICE: u64 = 1;
 pub const OWN_PAIR: u32 = 9;
-/// What the card counts before a datagram.
-const HEADER: u32 = 40;
 
 pub struct Port {
     pub device: Device<Interposer>,
     pub management: Management<Interposer>,
     pub path: Query<Route>,
     pub group: Query<Group>,
-    bus: Bus,
-    /// Queue pairs 0 and 1.
-    lanes: [Lane; 2],
-}
-
-struct Lane {
-    sends: WorkRing,
-    receives: WorkRing,
-    sent: u16,
-    received: u16,
+    pub lanes: Lanes,
 }
 
 /// What the port has sent before each input, and what the peer would in its place.
@@ -74,15 +62,8 @@ impl Port {
         drop(address);
         device.settle().wait(delay).unwrap();
 
-        let lanes = stage.bus.queue_pairs().into_iter().map(|(sends, receives)| Lane {
-            sends,
-            receives,
-            sent: 0,
-            received: 0,
-        });
-        let lanes = Vec::from_iter(lanes).try_into().ok().unwrap();
-        let mut port = Self { device, management, path, group, bus: stage.bus.clone(), lanes };
-        let [request, look_up, path, group] = port.take_sent().try_into().unwrap();
+        let mut port = Self { device, management, path, group, lanes: Lanes::of(&stage.bus) };
+        let [request, look_up, path, group] = port.lanes.take_sent().try_into().unwrap();
         port.management.serve(&mut port.device).wait(delay).unwrap();
 
         let (mut turned_request, mut proposal) = (request, LoadAlternatePath::ZERO);
@@ -104,40 +85,5 @@ impl Port {
     /// Whether each of the two questions still waits for its answer.
     pub fn pending(&self) -> [bool; 2] {
         [self.management.answer(&self.path).is_pending(), self.management.answer(&self.group).is_pending()]
-    }
-
-    pub fn deliver(&mut self, on_subnet_lane: bool, lid: u16, bytes: &[u8]) {
-        let lane = &mut self.lanes[usize::from(!on_subnet_lane)];
-        // SAFETY: the receive is posted, and its second segment has room for a MAD.
-        unsafe { self.bus.write(lane.receives.segment::<DataSegment>(lane.received, 1).addr(), bytes) };
-        let mut entry = CompletionEntry::ZERO;
-        entry.set_opcode(CompletionOpcode::RECEIVED).set_byte_cnt(HEADER + bytes.len() as u32);
-        entry.set_slid(lid).set_source_qp((!on_subnet_lane).into()).set_immediate(0xffff);
-        lane.complete(entry, lane.received);
-        lane.received += 1;
-    }
-
-    /// Completes the datagrams that were posted since the last call, and returns them.
-    pub fn take_sent(&mut self) -> Vec<Mad> {
-        let mut all = Vec::new();
-        for lane in &mut self.lanes {
-            while lane.sent != lane.sends.posted() {
-                let segments = lane.sends.segment::<ControlSegment>(lane.sent, 0).segments();
-                all.push(
-                    self.bus
-                        .read(lane.sends.segment::<DataSegment>(lane.sent, usize::from(segments) - 1).addr()),
-                );
-                lane.complete(*{ CompletionEntry::ZERO }.set_opcode(CompletionOpcode::SENT), lane.sent);
-                lane.sent += u16::from(segments.div_ceil(4));
-            }
-        }
-        all
-    }
-}
-
-impl Lane {
-    fn complete(&mut self, mut entry: CompletionEntry, counter: u16) {
-        let ring = &mut self.sends.completions;
-        ring.push(entry.set_qpn(self.sends.number).set_wqe_counter(counter).set_owner(ring.owner()));
     }
 }

@@ -12,6 +12,7 @@ use zerocopy::{FromBytes, IntoBytes, transmute};
 /// A node's index and a port's number.
 pub(crate) type End = (usize, u8);
 
+#[derive(Clone)]
 pub(crate) struct Node {
     pub(crate) guid: u64,
     pub(crate) name: Vec<u8>,
