@@ -104,11 +104,14 @@ fn run(bench: &mut Played, input: &Input) {
         send_failure: None,
         lied: false,
     };
-    for action in input.actions.iter().take(32) {
-        run.note_posted_buffers();
-        run.act(action);
-    }
     run.note_posted_buffers();
+    for action in input.actions.iter().take(32) {
+        run.act(action);
+        // Only these give a buffer a new owner.
+        if matches!(action, Action::Receive | Action::Add { .. } | Action::Send) {
+            run.note_posted_buffers();
+        }
+    }
 
     drop(run);
     assert_buffers_return(bench, &pool);

@@ -253,7 +253,13 @@ fn run<S: Driven>(rig: &mut Rig<S>, actions: &[Action]) {
         unfilled: 0,
         lied: false,
     };
-    for (index, action) in actions.iter().take(ACTIONS).chain([&Action::Reset]).enumerate() {
+    // A reset and what follows take four commands, which cost more than all other actions together.
+    let mut resets = 0;
+    let actions = actions.iter().take(ACTIONS).filter(|action| {
+        resets += usize::from(matches!(action, Action::Reset));
+        resets <= 2 || !matches!(action, Action::Reset)
+    });
+    for (index, action) in actions.chain([&Action::Reset]).enumerate() {
         match action {
             Action::Post(work) => run.post(work),
             Action::Receive => run.receive(),

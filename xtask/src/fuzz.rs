@@ -126,9 +126,10 @@ fn run_target(shell: &Shell, programs: &Path, target: &str, effort: Effort) -> R
     eprintln!("fuzzing {target} with {limits} and the corpus in {}", corpus.display());
     let (saved, log) = (shell.create_dir(format!("fuzz/artifacts/{target}"))?, scratch.path().join("log"));
     // The targets count the driver's memory themselves, and what they keep would pass for a leak each time.
+    // Looking for shorter inputs takes a search for each edge of each input, which is a fifth of a parser's time.
     let mut command = Command::from(cmd!(
         shell,
-        "sh -c {TIMED} sh {program} {corpus} -artifact_prefix={saved}/ -detect_leaks=0
+        "sh -c {TIMED} sh {program} {corpus} -artifact_prefix={saved}/ -detect_leaks=0 -reduce_inputs=0
             -timeout=30 -max_len=1024 -len_control=0 -verbosity=0 -print_funcs=0 -print_final_stats=1"
     ));
     command.args(limits.split(' ')).stderr(File::create(&log)?);

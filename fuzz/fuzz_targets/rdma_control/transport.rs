@@ -42,7 +42,9 @@ enum Action {
 pub fn run(input: &Input) {
     let card = Card::with_options(Profile::Cx4Infiniband, mlx_fuzz::options().late(input.late));
     let delay = &mut card.delay();
-    let mut device = Device::open(card.hal(), mlx_fuzz::config()).wait(delay).unwrap();
+    // A late card takes 190 ms to start.
+    let config = mlx_fuzz::config().command_timeout(Duration::from_secs(1));
+    let mut device = Device::open(card.hal(), config).wait(delay).unwrap();
     let lied = play(&card, &mut device, input).unwrap();
     device.close().wait(delay).unwrap();
     assert!(card.allocations().is_empty(), "memory was lost");
