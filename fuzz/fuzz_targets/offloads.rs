@@ -17,6 +17,7 @@ struct Input {
     profile: u8,
     buffer_size: u8,
     all_offloads: bool,
+    inline_up_to: Option<u8>,
     frames: Vec<(Recipe, Asked)>,
 }
 
@@ -34,7 +35,7 @@ fn run(bench: &mut Modelled, input: &Input) {
     let delay = &mut card.delay();
     let size = pick(&[2048, 64, 100, 512], input.buffer_size);
     let pool = device.create_pool(PoolConfig::new(100).buffer_size(size)).unwrap();
-    let config = SendConfig::new().depth(64);
+    let config = SendConfig::new().depth(64).inline_up_to(input.inline_up_to.unwrap_or(0).into());
     let config = if input.all_offloads { config.all_offloads() } else { config };
     let mut tx = device.create_send_queue(&pool, config).wait(delay).unwrap();
     // Not every card has tunnels.

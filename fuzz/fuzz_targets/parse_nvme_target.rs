@@ -70,8 +70,39 @@ enum Step<'a> {
         block: u8,
         blocks: u8,
     },
+    /// A question to a controller about a subject, page, feature or property.
+    Ask(Question, u8),
     Close,
     Wait(u8),
+}
+
+#[derive(Arbitrary, Debug)]
+enum Question {
+    Identify { namespace: u8 },
+    Log { words: u8, offset: u8 },
+    Feature { new: Option<u32> },
+    Property { is_wide: bool },
+}
+
+impl Question {
+    fn about(&self, subject: u32) -> Submission {
+        let admin = |opcode, [a, b, c]: [u32; 3]| Submission::new(opcode, 0, [a, b, c, 0, 0, 0]);
+        match *self {
+            Self::Identify { namespace } => {
+                let words = [subject % 8, 0, 0, 0, 0, 0];
+                with_length(Submission::new(opcode::IDENTIFY, u32::from(namespace % 4), words), 4096)
+            }
+            Self::Log { words, offset } => {
+                let asked = [u32::from(words) << 16 | subject, 0, 10 * u32::from(offset)];
+                with_length(admin(opcode::GET_LOG_PAGE, asked), 4 * (u16::from(words) + 1))
+            }
+            Self::Feature { new: Some(new) } => admin(opcode::SET_FEATURES, [subject % 16, new, 0]),
+            Self::Feature { new: None } => admin(opcode::GET_FEATURES, [subject % 16, 0, 0]),
+            Self::Property { is_wide } => {
+                Submission::fabrics(opcode::PROPERTY_GET, [is_wide.into(), subject % 8 * 4, 0, 0, 0, 0])
+            }
+        }
+    }
 }
 
 /// Returns whether the command reached the store.
@@ -104,7 +135,7 @@ fuzz_target!(|steps: Vec<(u8, Step)>| {
     let config = TargetConfig::new(Nqn::new("disk").unwrap(), Hosts::Only(&hosts));
     let mut subsystem = Subsystem::new(config, Checked(0), [192, 0, 2, 1].into(), false).unwrap();
     let (mut now, mut has_named_the_host) = (Duration::ZERO, [false; 4]);
-    for (place, step) in steps.into_iter().take(16) {
+    for (place, step) in steps.into_iter().take(12) {
         let place = usize::from(place % 4);
         let mut open = |subsystem: &mut Subsystem<'_>, data: &[u8]| {
             let Ok(request) = subsystem.check_request(data) else { return };
@@ -144,6 +175,7 @@ fuzz_target!(|steps: Vec<(u8, Step)>| {
                 let command = Submission::new(opcode, 1, [u32::from(block % 32), 0, more.into(), 0, 0, 0]);
                 send(&mut subsystem, place, with_length(command, 512 * (u16::from(more) + 1)), &[])
             }
+            Step::Ask(question, subject) => send(&mut subsystem, place, question.about(subject.into()), &[]),
             Step::Close => {
                 subsystem.close(place, Ending::Silent);
                 false

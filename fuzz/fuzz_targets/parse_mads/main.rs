@@ -65,8 +65,8 @@ thread_local! {
 
 fuzz_target!(|input: Vec<Arrival>| PORT.with(|kept| kept.with((), Port::start, |(port, sent)| {
     let (port, mut last) = (port.restore(agent), sent.request);
-    // Enough to ask for a connection, confirm it, propose a path for it and end it.
-    input.iter().take(4).for_each(|arrival| take(port, sent, &mut last, arrival));
+    // Enough to make a connection from either side, and then change or end it. `management` has longer histories.
+    input.iter().take(3).for_each(|arrival| take(port, sent, &mut last, arrival));
 })));
 
 /// Firmware answers with the request.
