@@ -8,6 +8,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
+use etherparse::checksum::Sum16BitWords;
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use libfuzzer_sys::fuzz_target;
 use mlx_core::Operation;
@@ -16,7 +17,7 @@ use mlx_core::ethernet::{Filter, ReceiveConfig, ReceiveQueue, Rewrite, RssConfig
 use mlx_fuzz::kept::{Kept, Modelled};
 use mlx_fuzz::traffic::Recipe;
 use mlx_fuzz::{PHYSICAL, pick};
-use mlx_sim::{Profile, SimHal};
+use mlx_sim::{Card, Profile, SimHal};
 
 const DEPTH: usize = 8;
 
@@ -32,6 +33,8 @@ struct Setting {
     merge: bool,
     strip: bool,
     xor: bool,
+    /// Whether the card sums tags and padding too, which the driver must take out.
+    full_checksum: bool,
 }
 
 /// What the frames pass through. Making it takes dozens of commands, so it is kept too.
@@ -39,6 +42,7 @@ struct Steering {
     rx: RefCell<ReceiveQueue<SimHal>>,
     /// The pool's buffers while the ring is full.
     available: usize,
+    full_checksum: bool,
     _rules: Box<dyn Any>,
 }
 
@@ -54,7 +58,8 @@ fuzz_target!(|input: Input| {
 });
 
 fn start((profile, setting): (Profile, Setting)) -> (Modelled, Steering) {
-    let mut bench = Modelled::start(profile);
+    let mut bench =
+        Modelled::on(Card::with_options(profile, mlx_fuzz::options().full_checksum(setting.full_checksum)));
     let (device, delay) = (&mut bench.device, &mut bench.card.delay());
     let pool = device.create_pool(PoolConfig::new(64)).unwrap();
     let config = ReceiveConfig::new().depth(DEPTH).strip_vlan(setting.strip);
@@ -74,7 +79,12 @@ fn start((profile, setting): (Profile, Setting)) -> (Modelled, Steering) {
         [same_port, Rule::new().inner(Rule::new().tcp())].map(|rule| device.add_rule(&rx, rule).wait(delay));
     (
         bench,
-        Steering { rx: rx.into(), available: pool.available(), _rules: Box::new((rules, further, group)) },
+        Steering {
+            rx: rx.into(),
+            available: pool.available(),
+            full_checksum: setting.full_checksum,
+            _rules: Box::new((rules, further, group)),
+        },
     )
 }
 
@@ -101,6 +111,11 @@ fn run(bench: &mut Modelled, steering: &Steering, frames: &[Recipe]) {
         if let (Some(ok), Some(right)) = (info.l4_ok(), tcp_checksum_is_right(&bytes)) {
             assert!(right || !ok, "a wrong checksum passed");
         }
+        // The model then sums the tag that it strips, and the driver takes it that a card does not.
+        let is_disputed = steering.full_checksum && info.stripped_vlan().is_some();
+        if let (Some(raw), Some(right), false) = (info.checksum(), sum_of_packet(&bytes), is_disputed) {
+            assert_eq!(raw % 0xffff, right, "the raw checksum is not the packet's");
+        }
         if let Some(tag) = info.stripped_vlan() {
             bytes.splice(12..12, [0x8100, tag].into_iter().flat_map(u16::to_be_bytes));
         }
@@ -125,6 +140,14 @@ fn run(bench: &mut Modelled, steering: &Steering, frames: &[Recipe]) {
     rx.refill(&mut burst).unwrap();
     drop(burst);
     assert_eq!(rx.pool().available(), steering.available, "buffers were lost");
+}
+
+/// The ones' complement sum of a sound IPv4 packet, with 0 for either zero.
+fn sum_of_packet(frame: &[u8]) -> Option<u16> {
+    let NetSlice::Ipv4(ip) = SlicedPacket::from_ethernet(frame).ok()?.net? else { return None };
+    let start = ip.header().slice().as_ptr().addr() - frame.as_ptr().addr();
+    let packet = &frame[start..][..ip.header().total_len().into()];
+    Some(u16::from_be(!Sum16BitWords::new().add_slice(packet).ones_complement()) % 0xffff)
 }
 
 /// `None` unless the frame is TCP with no extension headers.

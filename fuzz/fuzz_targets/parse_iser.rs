@@ -13,7 +13,7 @@ mod iser {
     pub(crate) mod wire;
 
     /// Returns whether the login is complete, and gives every message to the session.
-    pub(crate) fn run(mut chap: Option<chap::Chap<'_>>, responses: &[Vec<u8>], messages: &[&[u8]]) -> bool {
+    pub(crate) fn run(mut chap: Option<chap::Chap<'_>>, responses: &[Vec<u8>], messages: &[Vec<u8>]) -> bool {
         use crate::scsi::{Lun, Transport};
         let mut session = session::Session::new(Lun(0));
         let mut login = login::Login::new(&mut session, ("iqn.a", "iqn.b"), [0; 6], chap.as_mut()).unwrap();
@@ -40,7 +40,7 @@ mod scsi {
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
-use mlx_fuzz::Patch;
+use mlx_fuzz::{Patch, pick};
 use mlx_protocols::{Error, block};
 
 use self::block::Answer;
@@ -60,7 +60,42 @@ struct Input<'a> {
     is_mutual: bool,
     /// For each response, more text and then changes.
     changes: [(&'a [u8], Vec<Patch>); 4],
-    messages: Vec<&'a [u8]>,
+    messages: Vec<Message<'a>>,
+}
+
+#[derive(Arbitrary, Debug)]
+enum Message<'a> {
+    Raw(&'a [u8]),
+    /// A sound PDU of any kind that a target sends, and changes to it.
+    Spoiled {
+        kind: u8,
+        status: u8,
+        sense: &'a [u8],
+        patches: Vec<Patch>,
+    },
+}
+
+impl Message<'_> {
+    fn bytes(&self) -> Vec<u8> {
+        match *self {
+            Self::Raw(bytes) => bytes.into(),
+            Self::Spoiled { kind, status, sense, ref patches } => {
+                let data = [&(sense.len() as u16).to_be_bytes(), sense].concat();
+                let mut message = pdu(pick(&[0x21, 0x20, 0x26, 0x32, 0x3f], kind), 0x80, &data);
+                message[31] = status;
+                patches.iter().for_each(|patch| patch.apply(&mut message));
+                message
+            }
+        }
+    }
+}
+
+/// The iSER header and the iSCSI header, and then `data`.
+fn pdu(opcode: u8, flags: u8, data: &[u8]) -> Vec<u8> {
+    let mut message = [&[0; 76], data].concat();
+    (message[0], message[28], message[29]) = (0x10, opcode, flags);
+    message[32..36].copy_from_slice(&(data.len() as u32).to_be_bytes());
+    message
 }
 
 fn check(message: &[u8], heard: Result<Heard, Error>) {
@@ -78,15 +113,14 @@ fn check(message: &[u8], heard: Result<Heard, Error>) {
 
 fuzz_target!(|input: Input| {
     let responses = HONEST.iter().zip(&input.changes).map(|(&(flags, text), (more, patches))| {
-        let mut message = [&[0; 76], text.as_bytes(), more].concat();
-        (message[0], message[28], message[29]) = (0x10, 0x23, flags);
-        message[32..36].copy_from_slice(&((text.len() + more.len()) as u32).to_be_bytes());
+        let mut message = pdu(0x23, flags, &[text.as_bytes(), more].concat());
         patches.iter().copied().for_each(|patch| patch.apply(&mut message));
         message
     });
     let (own, target) = (Credentials::new("us", b"ours").unwrap(), Credentials::new("it", b"its").unwrap());
     let chap = if input.is_mutual { Chap::mutual(own, target, [9; 16]).unwrap() } else { Chap::one_way(own) };
-    let is_complete = iser::run(Some(chap), &Vec::from_iter(responses), &input.messages);
+    let messages = Vec::from_iter(input.messages.iter().take(4).map(Message::bytes));
+    let is_complete = iser::run(Some(chap), &Vec::from_iter(responses), &messages);
     let is_honest = input.changes.iter().all(|(more, patches)| more.is_empty() && patches.is_empty());
     assert!(if input.is_mutual { !is_complete } else { is_complete || !is_honest });
 });

@@ -65,7 +65,10 @@ impl Played {
 
 impl Modelled {
     pub fn start(profile: Profile) -> Self {
-        let card = crate::card(profile);
+        Self::on(crate::card(profile))
+    }
+
+    pub fn on(card: Card) -> Self {
         let device = Device::open(card.hal(), crate::config()).wait(&mut card.delay()).unwrap();
         Self::linked(card, device, ())
     }
