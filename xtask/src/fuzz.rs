@@ -112,7 +112,7 @@ fn fuzz(shell: &Shell, only: &[String], effort: Effort) -> Result<()> {
     Ok(())
 }
 
-/// Returns the inputs for each second of the CPU's time, which other work on the machine hardly changes.
+/// Returns the inputs for each second of the CPU's time, which other work changes less than the wall clock.
 fn run_target(shell: &Shell, programs: &Path, target: &str, effort: Effort) -> Result<u64> {
     let (program, scratch) = (programs.join(target), shell.create_temp_dir()?);
     let (corpus, limits, seconds) = match effort {
