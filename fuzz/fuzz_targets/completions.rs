@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
@@ -11,8 +11,8 @@ use mlx_core::ethernet::{ReceiveConfig, ReceiveQueue, SendConfig, SendQueue};
 use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
 use mlx_core::regs::work_request::{ControlSegment, DataSegment};
 use mlx_core::{Operation, QueueError};
-use mlx_fuzz::Damage;
-use mlx_fuzz::kept::{Played, assert_buffers_return};
+use mlx_fuzz::kept::{Kept, Played, assert_buffers_return};
+use mlx_fuzz::{Damage, are_distinct};
 use mlx_interposer::{Bus, Interposer, WorkRing};
 use mlx_sim::Profile;
 
@@ -72,10 +72,13 @@ struct Run {
     lied: bool,
 }
 
+thread_local! {
+    static BENCHES: Kept<Profile, Played> = Kept::default();
+}
+
 fuzz_target!(|input: Input| {
-    Played::run(if input.needs_inline_header { Profile::Cx4Lx } else { Profile::Cx5 }, |bench| {
-        run(bench, &input)
-    });
+    let profile = if input.needs_inline_header { Profile::Cx4Lx } else { Profile::Cx5 };
+    BENCHES.with(|kept| kept.with(profile, || Played::start(profile), |it| it.run(&|it| run(it, &input))));
 });
 
 fn run(bench: &mut Played, input: &Input) {
@@ -101,11 +104,14 @@ fn run(bench: &mut Played, input: &Input) {
         send_failure: None,
         lied: false,
     };
-    for action in input.actions.iter().take(32) {
-        run.note_posted_buffers();
-        run.act(action);
-    }
     run.note_posted_buffers();
+    for action in input.actions.iter().take(32) {
+        run.act(action);
+        // Only these give a buffer a new owner.
+        if matches!(action, Action::Receive | Action::Add { .. } | Action::Send) {
+            run.note_posted_buffers();
+        }
+    }
 
     drop(run);
     assert_buffers_return(bench, &pool);
@@ -228,10 +234,8 @@ impl Run {
         }
         let receiving = self.posted[self.taken..].iter().flatten().copied();
         let sending = self.sending.iter().flat_map(|burst| burst.1.iter().copied());
-        let mut owned = HashSet::new();
-        for buffer in receiving.chain(sending).chain(self.burst.iter().flat_map(buffers_of)) {
-            assert!(owned.insert(buffer), "a buffer has two owners");
-        }
+        let owned = receiving.chain(sending).chain(self.burst.iter().flat_map(buffers_of));
+        assert!(are_distinct(owned.collect()), "a buffer has two owners");
     }
 }
 

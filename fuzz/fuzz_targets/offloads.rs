@@ -7,26 +7,35 @@ use libfuzzer_sys::fuzz_target;
 use mlx_core::Operation;
 use mlx_core::dma::{Checksums, PoolConfig};
 use mlx_core::ethernet::SendConfig;
-use mlx_fuzz::kept::{Modelled, assert_buffers_return};
+use mlx_fuzz::kept::{Kept, Modelled, assert_buffers_return};
 use mlx_fuzz::traffic::{Asked, Recipe, VXLAN_PORT};
 use mlx_fuzz::{PHYSICAL, pick};
+use mlx_sim::Profile;
 
 #[derive(Arbitrary, Debug)]
 struct Input {
     profile: u8,
     buffer_size: u8,
     all_offloads: bool,
+    inline_up_to: Option<u8>,
     frames: Vec<(Recipe, Asked)>,
 }
 
-fuzz_target!(|input: Input| Modelled::run(pick(&PHYSICAL, input.profile), |bench| run(bench, &input)));
+thread_local! {
+    static BENCHES: Kept<Profile, Modelled> = Kept::default();
+}
+
+fuzz_target!(|input: Input| {
+    let profile = pick(&PHYSICAL, input.profile);
+    BENCHES.with(|kept| kept.with(profile, || Modelled::start(profile), |it| it.run(&|it| run(it, &input))));
+});
 
 fn run(bench: &mut Modelled, input: &Input) {
     let Modelled { card, device, wire, .. } = bench;
     let delay = &mut card.delay();
     let size = pick(&[2048, 64, 100, 512], input.buffer_size);
     let pool = device.create_pool(PoolConfig::new(100).buffer_size(size)).unwrap();
-    let config = SendConfig::new().depth(64);
+    let config = SendConfig::new().depth(64).inline_up_to(input.inline_up_to.unwrap_or(0).into());
     let config = if input.all_offloads { config.all_offloads() } else { config };
     let mut tx = device.create_send_queue(&pool, config).wait(delay).unwrap();
     // Not every card has tunnels.
