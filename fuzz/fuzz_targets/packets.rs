@@ -42,7 +42,6 @@ struct Steering {
     rx: RefCell<ReceiveQueue<SimHal>>,
     /// The pool's buffers while the ring is full.
     available: usize,
-    full_checksum: bool,
     _rules: Box<dyn Any>,
 }
 
@@ -79,12 +78,7 @@ fn start((profile, setting): (Profile, Setting)) -> (Modelled, Steering) {
         [same_port, Rule::new().inner(Rule::new().tcp())].map(|rule| device.add_rule(&rx, rule).wait(delay));
     (
         bench,
-        Steering {
-            rx: rx.into(),
-            available: pool.available(),
-            full_checksum: setting.full_checksum,
-            _rules: Box::new((rules, further, group)),
-        },
+        Steering { rx: rx.into(), available: pool.available(), _rules: Box::new((rules, further, group)) },
     )
 }
 
@@ -111,9 +105,7 @@ fn run(bench: &mut Modelled, steering: &Steering, frames: &[Recipe]) {
         if let (Some(ok), Some(right)) = (info.l4_ok(), tcp_checksum_is_right(&bytes)) {
             assert!(right || !ok, "a wrong checksum passed");
         }
-        // The model then sums the tag that it strips, and the driver takes it that a card does not.
-        let is_disputed = steering.full_checksum && info.stripped_vlan().is_some();
-        if let (Some(raw), Some(right), false) = (info.checksum(), sum_of_packet(&bytes), is_disputed) {
+        if let (Some(raw), Some(right)) = (info.checksum(), sum_of_packet(&bytes)) {
             assert_eq!(raw % 0xffff, right, "the raw checksum is not the packet's");
         }
         if let Some(tag) = info.stripped_vlan() {

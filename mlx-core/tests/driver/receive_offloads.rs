@@ -11,7 +11,10 @@ use mlx_sim::{Card, Fault, Profile, TestWire};
 use crate::bench_top::{On, Station, bytes, frame, small};
 
 fn station(profile: Profile, pool: PoolConfig, config: ReceiveConfig<'_>) -> (Station, TestWire) {
-    let card = Card::with_options(profile, small());
+    station_on(Card::with_options(profile, small()), pool, config)
+}
+
+fn station_on(card: Card, pool: PoolConfig, config: ReceiveConfig<'_>) -> (Station, TestWire) {
     let wire = card.test_wire();
     let mut station = Station::on(card.hal(), card, 1500, pool);
     station.rx =
@@ -86,15 +89,17 @@ fn a_stripped_tag_is_reported_and_other_frames_are_left_alone() {
 
 #[test]
 fn the_raw_checksum_means_the_same_on_a_card_that_sums_tags_and_padding() {
-    let mut station = Station::new(Profile::Cx5, small().full_checksum(true));
-    let wire = station.card.test_wire();
-    station.pass_time();
-    for (length, tags, padding) in [(1, 0, 6), (2, 0, 5), (301, 0, 0), (301, 1, 0), (3, 2, 7)] {
-        let packet = Segment::default().with(5..5 + length);
-        let tags = [0x81, 0, 0x21, 0x43].repeat(tags);
-        wire.inject(&[&packet[..12], &tags, &packet[12..], &vec![0xa5; padding]].concat());
-        let sum = etherparse::checksum::Sum16BitWords::new().add_slice(&packet[14..]).ones_complement();
-        assert_eq!(arrivals(&mut station)[0].1.checksum(), Some(!u16::from_be(sum)));
+    for strips in [false, true] {
+        let card = Card::with_options(Profile::Cx5, small().full_checksum(true));
+        let (mut station, wire) =
+            station_on(card, PoolConfig::new(256), ReceiveConfig::new().strip_vlan(strips));
+        for (length, tags, padding) in [(1, 0, 6), (2, 0, 5), (301, 0, 0), (301, 1, 0), (3, 2, 7)] {
+            let packet = Segment::default().with(5..5 + length);
+            let tags = [0x81, 0, 0x21, 0x43].repeat(tags);
+            wire.inject(&[&packet[..12], &tags, &packet[12..], &vec![0xa5; padding]].concat());
+            let sum = etherparse::checksum::Sum16BitWords::new().add_slice(&packet[14..]).ones_complement();
+            assert_eq!(arrivals(&mut station)[0].1.checksum(), Some(!u16::from_be(sum)));
+        }
     }
 }
 

@@ -184,11 +184,14 @@ impl Model {
         }
 
         let strips = !queue.context.vsd();
-        self.vary_findings(frame, headers, &mut entry);
-        let mut frame = Cow::Borrowed(frame);
+        let (arrived, mut frame) = (frame, Cow::Borrowed(frame));
         // `vsd` disables stripping, so a context of zeros strips.
-        if let Some((CUSTOMER_TAG, control)) = headers.tag.filter(|_| strips) {
+        let stripped = headers.tag.filter(|&(kind, _)| strips && kind == CUSTOMER_TAG);
+        if stripped.is_some() {
             frame.to_mut().drain(ADDRESS_BYTES..ADDRESS_BYTES + TAG_BYTES);
+        }
+        self.vary_findings(arrived, &frame, headers, &mut entry);
+        if let Some((_, control)) = stripped {
             entry.set_vlan_stripped(true).set_vlan_info(control);
         }
         entry.set_opcode(CompletionOpcode::RECEIVED).set_byte_cnt(frame.len() as u32);
