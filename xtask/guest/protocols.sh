@@ -35,7 +35,7 @@ else
     DEVICE=$(ls "/sys/bus/pci/devices/$CARD0/infiniband")
 fi
 if [[ $SETTING == infiniband ]]; then
-    OSM_CACHE_DIR=/tmp OSM_TMP_DIR=/tmp opensm --sweep 2 --log_file "$OUT/opensm.log" >/dev/null &
+    OSM_CACHE_DIR=/tmp OSM_TMP_DIR=/tmp opensm --sweep 2 --debug 2 --log_file "$OUT/opensm.log" >/dev/null &
     eventually grep -q 1 /sys/class/net/port/carrier
 else
     # The link comes up only with our driver at its other end.
@@ -45,7 +45,10 @@ fi
 failed=()
 for script in "${@:2}"; do
     dmesg --read-clear >>"$OUT/earlier-kernel.log"
-    bash "$IN/$script" || failed+=("$script")
+    if ! bash "$IN/$script"; then
+        failed+=("$script")
+        [[ $SETTING != infiniband ]] || { date && tail -n 40 "$OUT/opensm.log"; }
+    fi
     # A script that fails may leave this frozen, and the guest could then not power off.
     fsfreeze --unfreeze /tmp/scsi/frozen 2>/dev/null || true
     rm -f "$OUT"/card1.unplug{ged,-after}

@@ -339,6 +339,8 @@ pub mod controller {
     pub const TYPE: Field<u8> = at(111);
     pub const FIRMWARE_SLOTS: Field<u8> = at(260);
     pub const LOG_ATTRIBUTES: Field<u8> = at(261);
+    /// ELPE: the entries of the error log, less one.
+    pub const LAST_ERROR_ENTRY: Field<u8> = at(262);
     pub const KEEP_ALIVE_STEP: Field<u16> = at(320);
     pub const COMMAND_SIZES: Field<u8> = at(512);
     pub const COMPLETION_SIZES: Field<u8> = at(513);

@@ -71,6 +71,8 @@ impl<S: Store, const QUEUES: usize> Subsystem<'_, S, QUEUES> {
         controller::SHARING.set(data, controller::ONE_OF_SEVERAL);
         controller::ATTRIBUTES.set(data, controller::LONG_HOST_IDS | controller::TRAFFIC_KEEPS_ALIVE);
         controller::FIRMWARE_SLOTS.set(data, controller::ONE_FIXED_SLOT);
+        // Wireshark reads two bytes past an entry, and would call a log of only one malformed.
+        controller::LAST_ERROR_ENTRY.set(data, 1);
         // In tenths of a second.
         controller::KEEP_ALIVE_STEP.set(data, 10);
         // The least and the most, as powers of two.
