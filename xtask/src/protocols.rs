@@ -16,8 +16,8 @@ const SETTINGS: [(&str, &str); 3] = [("roce", "cx4lx"), ("infiniband", "cx4-ib")
 /// tshark must have recognised these, or it would find nothing malformed for want of looking. It has no dissector for SRP,
 /// nor for RDS.
 const DISSECTED: [&str; 5] = ["nvme-rdma", "iser", "iscsi", "rpcordma", "nfs"];
-/// 18634 and 16385, as tshark prints them. The scripts run in turn, so the last request for a connection tells whose packets follow.
-const RDS_PORTS: [&str; 2] = ["0x48ca", "0x4001"];
+/// 20049, as tshark prints it. The scripts run in turn, so the last request for a connection tells whose packets follow.
+const NFS_PORT: &str = "0x4e51";
 
 /// The step of `cargo xtask ci`. Each setting takes one boot, which runs every `protocol-*.sh`.
 pub(crate) fn check(context: &Context) -> Result<Outcome> {
@@ -38,8 +38,9 @@ pub(crate) fn check(context: &Context) -> Result<Outcome> {
         let runs = SETTINGS.map(|(setting, profile)| {
             let shell = shell.clone();
             scope.spawn(move || {
-                let captures = shell.create_temp_dir()?;
-                let capture = format!("--sim=--capture={}", text(captures.path())?);
+                // They stay, for a look at what tshark complains of.
+                let captures = shell.create_dir(paths::target().join("protocol-captures").join(setting))?;
+                let capture = format!("--sim=--capture={}", text(&captures)?);
                 let mut options = vec!["--sim=--roce", "--minutes=60", &capture];
                 options.extend(
                     files
@@ -49,7 +50,7 @@ pub(crate) fn check(context: &Context) -> Result<Outcome> {
                         .chain(scripts.iter().map(String::as_str)),
                 );
                 run(&Context { shell: &shell, full }, "protocols.sh", &[profile; 2], &options)
-                    .and_then(|()| dissect(&shell, &captures.path().join("card1.pcap")))
+                    .and_then(|()| dissect(&shell, &captures.join("card1.pcap")))
                     .with_context(|| format!("over {setting}"))
             })
         });
@@ -66,16 +67,17 @@ fn dissect(shell: &Shell, capture: &Path) -> Result<()> {
     let fields = fields.map(|field| format!("-e{field}"));
     // Only in a second pass does it put a write chunk's data back into an NFS reply.
     let packets = read_within(cmd!(shell, "tshark -2 -n -r {capture} -T fields {fields...}"), minutes(20))?;
-    let (mut counts, mut is_rds) = (DISSECTED.map(|protocol| (protocol, 0)), false);
+    let (mut counts, mut is_nfs) = (DISSECTED.map(|protocol| (protocol, 0)), false);
     for line in packets.lines() {
         let [_, layers, port, fault] = line.split('\t').collect::<Vec<_>>()[..] else {
             bail!("tshark has printed other fields: {line}");
         };
         if !port.is_empty() {
-            is_rds = RDS_PORTS.contains(&port);
+            is_nfs = port == NFS_PORT;
         }
-        // It takes an RDS header whose sequence number is 1, also Linux's, for RPC-over-RDMA version 1.
-        if is_rds && layers.contains(":rpcordma") {
+        // It takes any message whose second word is 1 for RPC-over-RDMA version 1, also Linux's: an RDS header with that
+        // sequence number, or an SRP response with one credit.
+        if !is_nfs && layers.contains(":rpcordma") {
             continue;
         }
         ensure!(fault.is_empty(), "tshark finds a malformed packet: {line}");
