@@ -75,7 +75,11 @@ impl Stop {
 
 /// A modelled card, which is announced so that nobody takes its figures for a real card's.
 pub fn model() -> Card {
-    let profile = mlx_sim::Profile::Cx4Lx;
+    model_of(mlx_sim::Profile::Cx4Lx)
+}
+
+/// The same for another kind of card.
+pub fn model_of(profile: mlx_sim::Profile) -> Card {
     println!("This is a model of {profile}: its speed says nothing about a real card.");
     Card::with_options(profile, mlx_sim::Options::new())
 }

@@ -16,9 +16,15 @@ fn pktgen_sends_exactly_as_many_frames_as_asked() {
 
 #[test]
 fn forward_moves_frames_both_ways_on_every_queue() {
-    let (status, output) = run(env!("CARGO_BIN_EXE_forward"), &["--seconds", "1", "--queues", "2"]);
-    assert_eq!((status, output.matches("frames forwarded, 0 dropped").count()), (Some(0), 4), "{output}");
-    assert!(!output.contains(": 0 frames"), "{output}");
+    for (option, lines) in [("--queues=2", 4), ("--pack", 2)] {
+        let (status, output) = run(env!("CARGO_BIN_EXE_forward"), &["--seconds", "1", option]);
+        assert_eq!(
+            (status, output.matches("frames forwarded, 0 dropped").count()),
+            (Some(0), lines),
+            "{output}"
+        );
+        assert!(!output.contains(": 0 frames"), "{output}");
+    }
 }
 
 #[test]

@@ -24,4 +24,4 @@ mod thread;
 mod verbs;
 
 #[doc(hidden)]
-pub use adapter::adopt;
+pub use {adapter::adopt, model::reserve_address};

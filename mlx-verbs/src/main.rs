@@ -37,7 +37,9 @@ fn main() -> ExitCode {
         (None, _) => (USAGE.into(), 2),
         (_, Err(failure)) => (format!("mlx-verbs: {failure}"), 1),
         (Some(program), Ok(list)) => {
-            let error = Command::new(&program).args(arguments).env("LD_PRELOAD", list).exec();
+            let reserved = mlx_verbs::reserve_address();
+            let variable = reserved.iter().map(|(name, ip, _file)| (name, ip.to_string()));
+            let error = Command::new(&program).args(arguments).env("LD_PRELOAD", list).envs(variable).exec();
             (format!("mlx-verbs: cannot run {program:?}: {error}"), 127)
         }
     };

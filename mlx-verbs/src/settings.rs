@@ -11,6 +11,9 @@ use mlx_sim::{Profile, UnknownProfile};
 
 use crate::boundary::{Errno, LACKING, ensure};
 
+/// The launcher sets this to the default address that it has kept for the program.
+pub(crate) const RESERVED: &str = "MLX_RESERVED_IP";
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct Settings {
     pub(crate) device: DeviceName,
@@ -31,6 +34,7 @@ pub(crate) struct ModelSettings {
     pub(crate) profile: Profile,
     pub(crate) seed: Option<u64>,
     pub(crate) fabric: Option<PathBuf>,
+    pub(crate) reserved: Option<IpAddr>,
     pub(crate) loss: f64,
     pub(crate) delay: Duration,
     pub(crate) capture: Option<PathBuf>,
@@ -102,11 +106,13 @@ impl Settings {
 
     fn read(variables: &Variables<'_>) -> Result<Self, String> {
         let (loss, delay) = (variables.parse("MLX_LOSS", loss)?, variables.parse("MLX_DELAY", delay)?);
+        let reserved = variables.parse(RESERVED, |text| number(text, |_| true, "an IP address"))?;
         let model = |profile, seed| {
             DeviceName::Model(ModelSettings {
                 profile,
                 seed,
                 fabric: variables.get("MLX_FABRIC").map(PathBuf::from),
+                reserved,
                 loss: loss.unwrap_or(0.0),
                 delay: delay.unwrap_or_default(),
                 capture: variables.get("MLX_CAPTURE").map(PathBuf::from),

@@ -20,3 +20,13 @@ fn a_missing_program_is_named() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("cannot run \"/nonexistent/program\""));
     assert_eq!(launch(&[]).status.code(), Some(2));
 }
+
+#[test]
+fn a_program_keeps_its_default_address_from_its_start() {
+    let launcher = env!("CARGO_BIN_EXE_mlx-verbs");
+    let script = r#"echo "$MLX_RESERVED_IP"; "$0" printenv MLX_RESERVED_IP; "$0" printenv MLX_RESERVED_IP"#;
+    let mut command = Command::new(launcher);
+    command.env("MLX_FABRIC", concat!(env!("CARGO_TARGET_TMPDIR"), "/reserving"));
+    let output = command.args(["sh", "-c", script, launcher]).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "127.0.0.2\n127.0.0.3\n127.0.0.3\n");
+}

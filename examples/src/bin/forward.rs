@@ -14,7 +14,7 @@ use mlx_core::dma::{Burst, PoolConfig};
 use mlx_core::ethernet::{Filter, ReceiveConfig, ReceiveQueue, RssConfig, SendConfig, SendQueue};
 use mlx_core::hal::Hal;
 use mlx_core::{Config, Device, Operation, QueueError};
-use mlx_examples::{Stop, check_model, model};
+use mlx_examples::{Stop, check_model, model_of};
 use mlx_hal_linux::{PciAddress, Sleep, Vfio};
 use mlx_sim::Card;
 
@@ -134,7 +134,8 @@ impl DelayNs for ModelTime<'_> {
 
 /// Plays a station on each port's cable, which keeps sending on many flows.
 fn forward_on_models(stop: &Stop, arguments: &Arguments) -> Result<()> {
-    let cards = [model(), model()];
+    let profile = if arguments.pack { mlx_sim::Profile::Cx5 } else { mlx_sim::Profile::Cx4Lx };
+    let cards = [model_of(profile), model_of(profile)];
     let wires = cards.each_ref().map(|card| card.test_wire());
     let mut frames = vec![Vec::new(); 1024];
     for (port, frame) in (1024..).zip(&mut frames) {

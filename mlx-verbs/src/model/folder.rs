@@ -97,15 +97,37 @@ impl Folder {
         &self,
         mut wanted: impl Iterator<Item = Station>,
     ) -> io::Result<Option<(Station, UnixListener)>> {
-        let is_free = |&station: &Station| {
-            let kind = self.connect(station).err().map(|error| error.kind());
-            matches!(kind, Some(io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused))
-        };
-        let Some(station) = wanted.find(is_free) else { return Ok(None) };
+        let Some(station) = wanted.find(|&station| self.is_free(station)) else { return Ok(None) };
         self.release(station);
         let listener = UnixListener::bind(self.path().join(station.name()))?;
         listener.set_nonblocking(true)?;
         Ok(Some((station, listener)))
+    }
+
+    fn is_free(&self, station: Station) -> bool {
+        let kind = self.connect(station).err().map(|error| error.kind());
+        matches!(kind, Some(io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused))
+    }
+
+    /// Reserves the first of `wanted` that is neither taken nor reserved, for as long as the file is open anywhere.
+    pub(super) fn reserve<T>(
+        &self,
+        mut wanted: impl Iterator<Item = (T, Station)>,
+    ) -> io::Result<Option<(T, File)>> {
+        self.0.lock()?;
+        let reserved = wanted.find_map(|(name, station)| {
+            let file = File::create(self.reservation(station)).ok()?;
+            (self.is_free(station) && file.try_lock().is_ok()).then_some((name, file))
+        });
+        self.0.unlock().map(|()| reserved)
+    }
+
+    pub(super) fn is_reserved(&self, station: Station) -> bool {
+        File::open(self.reservation(station)).is_ok_and(|file| file.try_lock().is_err())
+    }
+
+    fn reservation(&self, station: Station) -> PathBuf {
+        self.path().join(format!("reserved-{}", station.name()))
     }
 
     pub(super) fn release(&self, station: Station) {
@@ -141,5 +163,10 @@ fn a_station_is_taken_until_its_process_has_gone() {
     assert_eq!(folder.others(Station::Lid(1)), [Station::Lid(2)]);
     drop(first);
     assert_eq!(claim().unwrap().0, Station::Lid(1));
+
+    let reserve = || folder.reserve((1..=3).map(|lid| (lid, Station::Lid(lid)))).unwrap();
+    let (one, three) = (reserve().unwrap(), reserve().unwrap());
+    assert_eq!((one.0, three.0, reserve().is_none()), (1, 3, true));
+    assert_eq!([1, 2, 3].map(|lid| folder.is_reserved(Station::Lid(lid))), [true, false, true]);
     fs::remove_dir_all(path).unwrap();
 }

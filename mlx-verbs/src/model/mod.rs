@@ -21,7 +21,7 @@ use self::inlet::Inlet;
 use self::outlet::Outlet;
 use crate::boundary::{Uncancellable, say};
 use crate::lock::lock;
-use crate::settings::ModelSettings;
+use crate::settings::{DeviceName, ModelSettings, RESERVED, Settings};
 use crate::thread::{self, Bell};
 
 /// How many cards of a fabric can do without an address of their own choosing.
@@ -67,6 +67,23 @@ fn unnamed(index: u16) -> IpAddr {
     Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() + u32::from(index)).into()
 }
 
+/// Keeps a default address for a program that is about to start, for as long as the file is open. A server may open
+/// its device only once a client has come, which would then have taken the first address. Returns the variable that
+/// tells the program.
+pub fn reserve_address() -> Option<(&'static str, IpAddr, File)> {
+    // What is wrong with the settings or the folder is told when the device opens.
+    let Settings { device: DeviceName::Model(model), address: None, .. } =
+        Settings::from_environment().ok()?
+    else {
+        return None;
+    };
+    let folder = Folder::open(&model.fabric.unwrap_or_else(Folder::usual)).ok()?;
+    let (ip, file) =
+        folder.reserve((1..=MOST_UNNAMED).map(unnamed).map(|ip| (ip, station_of(ip)))).ok()??;
+    rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::empty()).ok()?;
+    Some((RESERVED, ip, file))
+}
+
 /// Several processes may be given one name. All but the first add their process id to it.
 fn open_capture(path: &Path) -> io::Result<File> {
     let file = File::options().append(true).create(true).open(path)?;
@@ -87,7 +104,11 @@ impl Model {
         let claimed = match wanted {
             _ if settings.profile.is_infiniband() => folder.claim(indices.clone().map(Station::Lid)),
             Some(ip) => folder.claim([station_of(ip)].into_iter()),
-            None => folder.claim(indices.clone().map(unnamed).map(station_of)),
+            None => {
+                let others =
+                    indices.clone().map(unnamed).map(station_of).filter(|&it| !folder.is_reserved(it));
+                folder.claim(settings.reserved.map(station_of).into_iter().chain(others))
+            }
         };
         let (own, listener) = claimed.map_err(unusable)?.ok_or_else(|| match wanted {
             Some(ip) => {
