@@ -6,8 +6,7 @@ use heapless::Deque;
 use mlx_core::hal::Hal;
 use mlx_core::infiniband::RejectReason;
 use mlx_core::rdma::{
-    Access, Buffer, Completion, Idle, Outcome, QueuePair, QueuePairConfig, RdmaError, Reliable, RemoteRegion,
-    Request,
+    Access, Buffer, Completion, Idle, Outcome, QueuePair, QueuePairConfig, Reliable, RemoteRegion, Request,
 };
 
 use crate::node::{Connection, Progress, Realm};
@@ -78,23 +77,10 @@ impl<H: Hal> Link<H> {
     ) -> Result<[u8; 196], Error> {
         self.close(node, drop).await;
         let deadline = node.now().saturating_add(CONNECT_PATIENCE);
-        let (mut route, mut idle, mut connection) = loop {
-            let asked = async {
-                let mut route = node.find_route(remote, deadline).await?;
-                let idle = self.idle_pair(node, config).await?;
-                route.mtu = route.mtu.min(idle.endpoint().mtu);
-                node.ask(&idle, (remote, &route), data).map(|connection| (route, idle, connection))
-            };
-            match asked.await {
-                // The port was active a moment ago, and its manager is yet to hear that the link is back.
-                Err(Error::Device(mlx_core::Error::Rdma(RdmaError::PortInactive)))
-                    if node.now() <= deadline =>
-                {
-                    node.pause().await?;
-                }
-                asked => break asked?,
-            }
-        };
+        let mut route = node.find_route(remote, deadline).await?;
+        let mut idle = self.idle_pair(node, config).await?;
+        route.mtu = route.mtu.min(idle.endpoint().mtu);
+        let mut connection = node.ask(&idle, (remote, &route), data)?;
         loop {
             match node.progress(connection)? {
                 Progress::Asking if node.now() <= deadline => node.pause().await?,

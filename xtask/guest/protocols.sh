@@ -35,7 +35,10 @@ else
     DEVICE=$(ls "/sys/bus/pci/devices/$CARD0/infiniband")
 fi
 if [[ $SETTING == infiniband ]]; then
-    OSM_CACHE_DIR=/tmp OSM_TMP_DIR=/tmp opensm --sweep 2 --debug 2 --log_file "$OUT/opensm.log" >/dev/null &
+    # Each program of ours takes the link down and up. After ten such traps OpenSM ignores more, and it clears a switch's
+    # PortStateChange only after it has read the ports. So only a heavy sweep is sure to find the port.
+    echo 'force_heavy_sweep TRUE' >/tmp/opensm.conf
+    OSM_CACHE_DIR=/tmp OSM_TMP_DIR=/tmp opensm --config /tmp/opensm.conf --sweep 5 --debug 2 --log_file "$OUT/opensm.log" >/dev/null &
     eventually grep -q 1 /sys/class/net/port/carrier
 else
     # The link comes up only with our driver at its other end.
