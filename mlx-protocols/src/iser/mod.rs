@@ -24,6 +24,7 @@ pub const PORT: u16 = 3260;
 
 /// Nothing depends on the answer to a logout, so it is not awaited for long.
 const LOGOUT_PATIENCE: Duration = Duration::from_secs(5);
+const HANG_UP_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Linux disconnects right after it has posted a refusal, which may then never be sent.
 const HUNG_UP: Error = Error::Protocol("it hung up during the login; check the names and any CHAP secret");
@@ -133,8 +134,14 @@ impl<H: Hal> Protocol<H> for Initiator<'_> {
             let is_farewell = Session::is_farewell(&message);
             link.repost(message);
             if is_farewell {
-                return Ok(());
+                break;
             }
         }
+        // Linux's target hangs up once its response has completed. If we do so first, it frees a command that is still listed.
+        let deadline = node.now() + HANG_UP_PATIENCE;
+        while link.check(node).is_ok() && node.now() < deadline {
+            node.pause().await?;
+        }
+        Ok(())
     }
 }

@@ -160,7 +160,10 @@ fn many_writes_stay_within_the_targets_window() {
         assert!(scene.medium(0, data.len()) == data);
         assert_eq!(scene.unit.borrow().most_waiting, WINDOW as usize);
         assert!(disk.read(scene.node, 0, scene.node.buffer(data.len()).unwrap()).await.unwrap()[..] == data);
+        let start = scene.node.now();
         disk.close(scene.node).await.unwrap();
+        // An iSER target gets a second to hang up first, which this one never does.
+        assert_eq!((scene.node.now() - start).as_secs(), scene.choose(0, 1));
         let farewells = Vec::from_iter(scene.unit.borrow().heard.iter().map(|message| message[28]));
         assert_eq!(farewells, scene.choose(vec![], vec![0x46]));
     });
