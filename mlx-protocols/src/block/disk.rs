@@ -253,7 +253,7 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
     }
 
     fn lose(&mut self, cause: Error) {
-        // Not where the target told of a reset, or two initiators could reset the disk in turn for ever.
+        // Not where the target told of a change. One is a reset, and two initiators could reset the disk in turn for ever.
         self.has_stray_write |= !matches!(cause, Error::Status { .. }) && self.queue.has_unanswered_write();
         self.state = State::Lost(cause);
         self.link.fail(cause);

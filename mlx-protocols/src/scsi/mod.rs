@@ -25,7 +25,7 @@ use crate::{Error, Link, Loan, Node};
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// Reads one message, and answers it if the target wants that.
-pub(crate) fn hear<H: Hal>(
+fn hear<H: Hal>(
     transport: &mut impl Transport,
     message: &[u8],
     link: &mut Link<H>,
@@ -35,6 +35,21 @@ pub(crate) fn hear<H: Hal>(
         Heard::Question(answer) => link.send(&answer).map(|()| None),
         Heard::Nothing => Ok(None),
     }
+}
+
+/// The same for the next message, which must come by `deadline`. `what` names it in a timeout's error.
+pub(crate) async fn hear_next<H: Hal>(
+    transport: &mut impl Transport,
+    node: &mut Node<'_, H>,
+    link: &mut Link<H>,
+    deadline: Duration,
+    what: &'static str,
+) -> Result<Option<Reply>, Error> {
+    let patience = time_left(node, deadline, what)?;
+    let message = link.next_message(node, patience, what).await?;
+    let heard = hear(transport, &message, link);
+    link.repost(message);
+    heard
 }
 
 /// What a message means for the reads, writes and flushes under way.
@@ -86,10 +101,7 @@ pub(crate) async fn examine<H: Hal>(
                 let length = transport.encode(&task, &mut message);
                 link.send(message.get(..length).unwrap_or_default())?;
             }
-            let patience = time_left(node, deadline, WHAT)?;
-            let message = link.next_message(node, patience, WHAT).await?;
-            let heard = hear(transport, &message, link);
-            link.repost(message);
+            let heard = hear_next(transport, node, link, deadline, WHAT).await;
             match heard.inspect_err(|error| unit.note(error))? {
                 Some(reply) if unsent.is_none() && reply.tag == u64::from(tag) => break reply,
                 Some(_) => return Err(Error::Protocol("it answered a command that was not sent")),

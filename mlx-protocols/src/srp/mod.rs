@@ -96,11 +96,7 @@ impl Initiator {
                 link.send(&self.channel.start_reset())?;
                 is_sent = true;
             }
-            let patience = scsi::time_left(node, deadline, WHAT)?;
-            let message = link.next_message(node, patience, WHAT).await?;
-            let heard = scsi::hear(&mut self.channel, &message, link);
-            link.repost(message);
-            match heard? {
+            match scsi::hear_next(&mut self.channel, node, link, deadline, WHAT).await? {
                 Some(_) => return Err(Error::Protocol("it answered a command that was not sent")),
                 None if is_sent && !self.channel.is_resetting => return Ok(()),
                 None => {}

@@ -78,6 +78,7 @@ fn a_target_cannot_slip_past_mutual_chap() {
     for script in [
         &[AGREEMENT][..],
         &[NO_PROOF],
+        &[(0x81, "")],
         &[(0x81, "AuthMethod=CHAP")],
         &[(0x83, "")],
         &[USE_CHAP, (0x81, CHALLENGE.1)],
