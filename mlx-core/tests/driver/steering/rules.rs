@@ -2,12 +2,15 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use mlx_core::ethernet::{Destination, Filter, Rewrite, RssConfig, Rule, TcpFlags};
-use mlx_core::{Error, Vport};
-use mlx_sim::Profile;
+use mlx_core::dma::PoolConfig;
+use mlx_core::ethernet::{Destination, Filter, ReceiveConfig, Rewrite, RssConfig, Rule, TcpFlags};
+use mlx_core::{Config, Device, Error, Vport};
+use mlx_interposer::Interposer;
+use mlx_regs::Opcode;
+use mlx_sim::{Card, Profile};
 
 use super::{Flow, Sorter};
-use crate::bench_top::{ETHERNET, On};
+use crate::bench_top::{ETHERNET, On, small};
 use crate::safety::abandon;
 
 /// Matches just [`Flow::numbered`].
@@ -209,4 +212,23 @@ fn a_missing_capability_is_named() {
     let expected = "outer_vxlan_vni inner_ip_protocol decap pop_vlan push_vlan max_modify_header_actions hairpin inner_ip_version";
     assert_eq!(Vec::from_iter(names).join(" "), expected);
     sorter.finish(device);
+}
+
+#[test]
+fn a_card_whose_tables_hold_no_rule_refuses_one() {
+    /// In the reply with the flow tables' capabilities.
+    const LOG_MAX_FT_SIZE: usize = 0x10 + 0x40 + 4;
+    for log_size in [0, 1] {
+        let card = Card::with_options(Profile::Cx4Lx, small());
+        let (hal, _bus) = Interposer::new(&card, move |exchange| {
+            if exchange.opcode() == Opcode::QUERY_HCA_CAP && exchange.op_mod() >> 1 == 7 {
+                exchange.output[LOG_MAX_FT_SIZE] = log_size;
+            }
+        });
+        let mut device = Device::open(hal, Config::new()).on(&card).unwrap();
+        let pool = device.create_pool(PoolConfig::new(512)).unwrap();
+        let queue = device.create_receive_queue(&pool, ReceiveConfig::new().depth(16)).on(&card).unwrap();
+        let refusal = device.add_rule(&queue, Rule::new().udp()).on(&card).unwrap_err();
+        assert!(refusal.to_string().contains("room for a rule"), "{refusal}");
+    }
 }

@@ -157,6 +157,8 @@ pub(in super::super) async fn start_own_chain(control: &mut Control) -> Result<(
 }
 
 pub(super) async fn find_room(control: &mut Control, domain: &Domain, rule: &Rule) -> Result<Room, Error> {
+    let has_room = u32::from(domain.limits.log_max_ft_size()) > EXITS.ilog2();
+    Error::require(has_room, "flow tables with room for a rule (log_max_ft_size)")?;
     link(control, domain).await?;
     let flags = domain.tunnel_flags(rule.decapsulates);
     let band = (domain.table_type, rule.priority, flags);
