@@ -2,12 +2,13 @@
 //!
 //! All that a poll touches is behind one lock that nobody waits for. Posting never takes it.
 
+mod handles;
+
 use core::future::poll_fn;
 use core::sync::atomic::{AtomicBool, Ordering};
 use core::task::Poll;
 
-use mlx_regs::completion::CompletionOpcode;
-
+pub(crate) use self::handles::{HubHandle, Poller, Seat};
 use super::extended;
 use super::life::{Departures, Watch};
 use super::numbered::Numbered;
@@ -15,15 +16,14 @@ use super::received::Received;
 use super::room::Room;
 use super::sent::Sent;
 use crate::command::Deadline;
-use crate::device::{Control, Owner};
+use crate::device::Control;
 use crate::dma::try_lock::{Guard, TryLock};
-use crate::dma::{Lease, Platform, PrivateBox, Shared, Use};
+use crate::dma::{Lease, Platform, PrivateBox, Shared};
 use crate::hal::Hal;
-use crate::interrupt::Interrupt;
 use crate::operation::poll_again;
 use crate::queue::{Completions, Entry, Function, Reporter};
 use crate::rdma::Completion;
-use crate::{Error, EventQueue, MemoryNeeds, QueueError, QueueId};
+use crate::{Error, MemoryNeeds, QueueError};
 
 /// A receive is free to be posted again just before the card hears that its entry is.
 pub(super) const SPARE: usize = 1;
@@ -476,132 +476,5 @@ impl<H: Hal> Drop for Extracted<'_, H> {
             member.map(|member| member.unread = member.unread.saturating_sub(1)).is_some()
         });
         self.hub.give_back(self.freed, 0);
-    }
-}
-
-/// Keeps a hub, and its CQ in the card.
-#[derive(Clone)]
-pub(crate) struct HubHandle {
-    pub(super) hub: Shared<Hub>,
-    pub(super) id: QueueId,
-    pub(crate) keeps_alive: Use,
-}
-
-/// The handle by which a hub is polled.
-pub(crate) struct Poller(pub(crate) HubHandle);
-
-impl Poller {
-    /// `entries` is a power of two, of which `receives` are for those, if there is to be a guard.
-    pub(crate) async fn create(
-        control: &mut Control,
-        reporter: Reporter,
-        entries: usize,
-        receives: Option<usize>,
-    ) -> Result<Self, Error> {
-        let hub = Hub::new(control, reporter, entries, receives)?;
-        let lease = Lease::new(&control.platform, hub.clone())?;
-        let completions = &mut lease.lock(&control.platform).await?.state.completions;
-        control.start_completions(Owner::until_reset(lease.claim()), completions).await?;
-        Ok(Self(HubHandle { hub, id: completions.id(), keeps_alive: lease.another_use() }))
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn poll(&self, hal: &impl Hal) -> Result<Option<Completion>, QueueError> {
-        self.0.hub.try_lock().map_or(Ok(None), |mut locked| locked.poll(hal, &mut |_| ()))
-    }
-
-    /// The same, but pending while another thread has the hub or the SRQ.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn try_poll(
-        &self,
-        hal: &impl Hal,
-        look: &mut impl FnMut(Entry<'_>),
-    ) -> Poll<Result<Option<Completion>, QueueError>> {
-        match self.0.hub.try_lock() {
-            Some(mut locked) => match locked.poll(hal, look) {
-                // Another CQ's poll has the SRQ that the entry is of.
-                Ok(None) if locked.state.completions.ahead(hal, 0).is_some() => Poll::Pending,
-                outcome => Poll::Ready(outcome),
-            },
-            None => Poll::Pending,
-        }
-    }
-
-    /// Retires the next entry only if it is a request's, has succeeded, and needs nothing more done. Returns what
-    /// `report` makes of the entry and the request's id.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn poll_sent<R>(&self, hal: &impl Hal, report: impl FnOnce(Entry<'_>, u64) -> R) -> Option<R> {
-        let hub = &*self.0.hub;
-        let mut state = hub.state.try_lock().filter(|_| !hub.has_leavers.load(Ordering::Relaxed))?;
-        let State { completions, members, counted: 0, .. } = &mut *state else { return None };
-        let entry =
-            completions.ahead(hal, 0).filter(|entry| entry.kind() == Entry::plain(CompletionOpcode::SENT))?;
-        let number = entry.queue_pair();
-        let member = members.get(number).filter(|member| member.cookie().is_some())?;
-        let (completion, freed) = member.complete_sent(entry)?;
-        let reported = report(entry, completion.id);
-        completions.pass(hal, entry.end());
-        hub.give_back(freed, 0);
-        Some(reported)
-    }
-
-    pub(crate) async fn next(
-        &self,
-        hal: &impl Hal,
-        events: &mut EventQueue,
-        interrupt: &Interrupt,
-    ) -> Result<Completion, QueueError> {
-        loop {
-            if let Some(completion) = self.poll(hal)? {
-                return Ok(completion);
-            }
-            events.sleep(interrupt, || self.arm(hal, false)).await?;
-        }
-    }
-
-    pub(crate) fn arm(&self, hal: &impl Hal, solicited_only: bool) -> Result<bool, QueueError> {
-        if let Poll::Ready(armed) = self.try_arm(hal, solicited_only) { armed } else { Ok(true) }
-    }
-
-    pub(super) fn try_arm(&self, hal: &impl Hal, solicited_only: bool) -> Poll<Result<bool, QueueError>> {
-        self.0.hub.function.check_open()?;
-        let Some(locked) = self.0.hub.try_lock() else { return Poll::Pending };
-        Poll::Ready(locked.state.completions.arm_for(hal, solicited_only))
-    }
-}
-
-impl Drop for Poller {
-    /// No queue pair need wait for a poll any more.
-    fn drop(&mut self) {
-        self.0.hub.closed.store(true, Ordering::Release);
-        self.0.hub.departures.note_any();
-    }
-}
-
-/// A queue pair's place on a hub. It is dropped only once the card has let go of the queue pair.
-pub(crate) struct Seat {
-    pub(super) hub: Shared<Hub>,
-    number: u32,
-    handle: Watch,
-}
-
-impl Seat {
-    pub(super) fn new(on: &HubHandle, number: u32, handle: Watch) -> Self {
-        Self { hub: on.hub.clone(), number, handle }
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        self.handle.note_destroyed();
-        match self.hub.lock_briefly() {
-            Some(mut locked) => {
-                // The card may have given the number out again, if this is dropped late.
-                if locked.state.member(self.number).is_some_and(|member| member.handle.is_destroyed()) {
-                    locked.state.see_off(&self.hub, self.number);
-                }
-            }
-            None => self.hub.has_leavers.store(true, Ordering::Release),
-        }
     }
 }
