@@ -86,7 +86,7 @@ fn remote_ping_connects_through_the_connection_manager() {
 fn hello_greets_over_connections_and_datagrams() {
     for kind in [&[][..], &["--datagrams"]] {
         let (status, output) = run(env!("CARGO_BIN_EXE_hello"), &[&["--connections", "3"], kind].concat());
-        assert_eq!((status, output.matches("3 times 10 messages").count()), (Some(0), 2), "{output}");
+        assert_eq!((status, output.matches("3 x 10 messages").count()), (Some(0), 2), "{output}");
     }
 }
 

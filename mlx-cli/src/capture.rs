@@ -85,11 +85,10 @@ impl Capture<'_> {
         }
         drop(progress);
 
-        let (frames, losses) = (writer.frames(), losses(port, &queue));
+        let (frames, losses) = (output::frames(writer.frames()), losses(port, &queue));
         writer.finish()?;
         losses?.into_iter().for_each(output::note);
-        let summary =
-            format_args!("{frames} frames from {} are in {}", self.device.describe(), path.display());
+        let summary = format_args!("wrote {frames} from {} to {}", self.device.describe(), path.display());
         output::summary(summary, output_file::is_standard_output(path))
     }
 }
@@ -98,7 +97,7 @@ impl Capture<'_> {
 fn losses<H: Hal>(port: &mut Port<'_, H>, queue: &ReceiveQueue<H>) -> Result<Vec<String>> {
     let (mut losses, undelivered) = (Vec::new(), queue.counters().dropped);
     if undelivered != 0 {
-        losses.push(format!("the card could not deliver {undelivered} frames"));
+        losses.push(format!("the card could not deliver {}", output::frames(undelivered)));
     }
     match port.device.out_of_buffer().wait(port.platform) {
         Ok(0) => {}

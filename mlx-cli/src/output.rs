@@ -20,6 +20,10 @@ pub(crate) fn printable(text: impl Display) -> String {
     safe
 }
 
+pub(crate) fn frames(count: u64) -> String {
+    format!("{count} frame{}", if count == 1 { "" } else { "s" })
+}
+
 /// What takes the notes of a command that must not wait for standard error.
 type Diversion = Option<Arc<dyn Fn(String) + Send + Sync>>;
 

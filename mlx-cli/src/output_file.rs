@@ -264,7 +264,8 @@ impl Drop for OutputFile {
         if self.finished {
             return;
         }
-        let (path, file) = (self.path.display(), self.writer.get_ref());
+        let path = if self.path == Path::new("-") { Path::new("standard output") } else { &self.path };
+        let (path, file) = (path.display(), self.writer.get_ref());
         match &self.draft {
             Some(draft) if !self.worth_keeping && fs::remove_file(draft).is_ok() => {
                 output::note(format_args!("{path} was not written"));

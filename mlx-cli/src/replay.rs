@@ -100,7 +100,7 @@ pub(crate) fn run(device: DeviceName, arguments: &Arguments) -> Result<()> {
     output_file::refuse_aliases(Identity::of_file(&metadata), &outputs)?;
 
     let total = metadata.is_file().then_some(metadata.len());
-    let progress = output::progress(total, "{bytes}, {msg} frames, {elapsed}")?;
+    let progress = output::progress(total, "{bytes}, {msg}, {elapsed}")?;
     let reader = Reader::new(progress.wrap_read(Interruptible::new(file)?), usize::from(*mtu))
         .with_context(|| input.display().to_string())?
         .allowing(sending.longest_frame());
@@ -117,12 +117,11 @@ pub(crate) fn run(device: DeviceName, arguments: &Arguments) -> Result<()> {
     outcome?;
 
     let mut written = replay.outputs;
-    let frames = written.capture.frames();
+    let frames = written.frames();
     written.report.as_mut().map(OutputFile::flush).transpose()?;
     written.capture.finish()?;
     written.report.map(OutputFile::finish).transpose()?;
-    let summary =
-        format_args!("{frames} frames came back from {} into {}", device.describe(), capture.display());
+    let summary = format_args!("{frames} came back from {} into {}", device.describe(), capture.display());
     output::summary(summary, outputs.into_iter().any(output_file::is_standard_output))
 }
 
@@ -165,6 +164,10 @@ impl Replay<'_> {
 }
 
 impl Outputs {
+    fn frames(&self) -> String {
+        output::frames(self.capture.frames())
+    }
+
     /// Sends the outgoing burst, and writes down what comes back.
     fn exchange<H: Hal>(&mut self, port: &mut Port<'_, H>, trip: &mut RoundTrip<H>) -> Result<()> {
         trip.exchange_by_queue(port, self.times.len(), |queue, frame| {
@@ -178,8 +181,8 @@ impl Outputs {
                 .transpose()?;
             Ok(true)
         })
-        .with_context(|| format!("stopped after {} frames", self.capture.frames()))?;
-        self.progress.set_message(self.capture.frames().to_string());
+        .with_context(|| format!("stopped after {}", self.frames()))?;
+        self.progress.set_message(self.frames());
         Ok(interrupt::check()?)
     }
 }

@@ -57,7 +57,7 @@ impl Program for Arguments {
             None if self.datagrams => self.introduce(host),
             None => self.accept(host),
         }?;
-        println!("{} times {MESSAGES} messages went each way", self.connections);
+        println!("{} x {MESSAGES} messages went each way", self.connections);
         Ok(())
     }
 }
