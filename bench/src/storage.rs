@@ -124,7 +124,7 @@ fn initiator_row<P: Protocol<Hal> + 'static>(
     step: fn(&mut Reader<P>),
 ) -> Box<dyn Row> {
     let open = async |node: &mut Node| {
-        let disk = Disk::open(node, protocol, DiskConfig::new()).await.unwrap();
+        let disk = Disk::open(node, protocol, DiskConfig::new().read_only(true)).await.unwrap();
         (disk, node.device().create_buffers(DEPTH, BYTES).unwrap())
     };
     let ((disk, buffers), player) = set_up(open, target);

@@ -100,7 +100,7 @@ fn pdu(opcode: u8, flags: u8, data: &[u8]) -> Vec<u8> {
 
 fn check(message: &[u8], heard: Result<Heard, Error>) {
     if let Ok(Heard::Reply(reply)) = heard
-        && let Ok(Answer::Done { tag, result: Ok(()) }) = reply.answer()
+        && let Answer::Done { tag, result: Ok(()) } = reply.answer()
     {
         assert_eq!(tag.to_be_bytes()[4..], message[44..48]);
         // A response without an overflow, which is good or recovered by its sense data.

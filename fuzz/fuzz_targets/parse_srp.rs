@@ -17,6 +17,8 @@ mod scsi {
 mod wire;
 
 use libfuzzer_sys::fuzz_target;
+// For its options of AddressSanitizer.
+use mlx_fuzz as _;
 use mlx_protocols::{Error, block};
 
 use self::block::Answer;
@@ -35,7 +37,7 @@ fuzz_target!(|input: (&[u8], Vec<Message>)| {
         let mut ending = Ending::Good;
         if let Ok(Heard::Reply(reply)) = channel.decode(message) {
             assert_eq!(reply.tag.to_be_bytes(), message[8..16]);
-            if let Ok(Answer::Done { result: Ok(()), .. }) = reply.answer() {
+            if let Answer::Done { result: Ok(()), .. } = reply.answer() {
                 // Good, or recovered by its sense data, with neither response data nor an overflow.
                 assert!(matches!((message[19], message[18] & 0x17), (0, 0 | 2) | (2, 2)));
             }

@@ -96,20 +96,46 @@ has_logged() { (($(dmesg | grep -c "$2") >= $1)); }
 
 # resets_after_a_hang URL OPTION...: a write hangs for longer than the initiator waits.
 resets_after_a_hang() {
-    local resets=$lio/core/${disks[3]}/statistics/scsi_tgt_dev/resets logins
+    local resets=$lio/core/${disks[3]}/statistics/scsi_tgt_dev/resets logins before
     logins=$(dmesg | grep -c 'Received SRP_LOGIN_REQ')
     noise sent 4K
     fsfreeze --freeze frozen
     start_ours copy sent "$1/3" "${@:2}"
     await is_hanging
+    before=$(<"$resets")
     await has_logged $((logins + 2)) 'Received SRP_LOGIN_REQ'
     sleep 5
     fsfreeze --unfreeze frozen
     finish
-    (($(<"$resets") > 0)) || fail "the unit was not reset"
+    (($(<"$resets") > before)) || fail "the unit was not reset"
+    before=$(<"$resets")
     ours copy "$1/3" received --bytes 4096 "${@:2}"
     same sent received
+    (($(<"$resets") == before)) || fail "a reader reset the unit"
     passed "SRP resets a unit whose write hangs, and writes again"
+}
+
+# outlasts_an_earlier_program URL OPTION...: the earlier one ends while its write hangs.
+outlasts_an_earlier_program() {
+    local logins writes
+    noise stale 4K
+    noise sent 4K
+    fsfreeze --freeze frozen
+    start_ours copy stale "$1/3" "${@:2}"
+    await is_hanging
+    kill -TERM "$started"
+    wait "$started" || true
+    logins=$(dmesg | grep -c 'Received SRP_LOGIN_REQ')
+    start_ours copy sent "$1/3" "${@:2}"
+    await has_logged $((logins + 1)) 'Received SRP_LOGIN_REQ'
+    sleep 8
+    read -r _ writes <"/sys/block/${slow#/dev/}/inflight"
+    fsfreeze --unfreeze frozen
+    finish
+    ((writes == 1)) || fail "$writes writes were in the store at once"
+    ours copy "$1/3" received --bytes 4096 "${@:2}"
+    same sent received
+    passed "SRP writes only after an earlier program's write has ended"
 }
 
 over_srp() {
@@ -127,6 +153,7 @@ over_srp() {
     copies SRP "$url" --initiator "$name"
     withstands SRP "$url" --initiator "$name"
     resets_after_a_hang "$url" --initiator "$name"
+    outlasts_an_earlier_program "$url" --initiator "$name"
     [[ $SETTING != infiniband ]] || copies "SRP by service id" "srp://[$gid]/$guid" --initiator "$name"
     refused 'another port identifier' ours copy "srp://$THEIRS:5555/0000000000000009/0" received --initiator "$name"
 

@@ -25,7 +25,8 @@ pub(super) fn copy<H: Hal, P: Protocol<H>>(
     protocol: P,
     job: &mut Job<'_>,
 ) -> Result<()> {
-    let config = DiskConfig::new().patience(job.arguments.patience);
+    let config =
+        DiskConfig::new().patience(job.arguments.patience).read_only(matches!(job.local, Local::Sink(_)));
     let mut disk = session.run(async |node| Disk::<H, P, DEPTH>::open(node, protocol, config).await)?;
     copy_all(session, &mut disk, job)?;
     // All is durable, so a goodbye that fails loses nothing.

@@ -15,18 +15,19 @@ const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 /// Timeouts are looked for this often.
 const WATCH_PERIOD: Duration = Duration::from_millis(20);
 
-/// How long a [`Disk`] waits.
+/// How long a [`Disk`] waits, and whether it writes.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct DiskConfig {
     pub(super) timeout: Duration,
     pub(super) patience: Duration,
+    read_only: bool,
 }
 
 impl DiskConfig {
     /// The defaults that each method names.
     pub const fn new() -> Self {
-        Self { timeout: Duration::from_secs(30), patience: Duration::from_secs(120) }
+        Self { timeout: Duration::from_secs(30), patience: Duration::from_secs(120), read_only: false }
     }
 
     /// How long the target may take over a command before its connection is given up: 30 s by default.
@@ -38,6 +39,12 @@ impl DiskConfig {
     /// For how long an I/O is sent again, or waits for a connection, before it fails: 120 s by default.
     pub const fn patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
+        self
+    }
+
+    /// Refuses writes: off by default. Over SRP such a disk is opened without a reset, so many can share one.
+    pub const fn read_only(mut self, read_only: bool) -> Self {
+        self.read_only = read_only;
         self
     }
 }
@@ -248,13 +255,15 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
     async fn keep_up(&mut self, node: &mut Node<'_, H>) -> Result<(), Error> {
         // First, so that an answer that has come is never taken for a timeout.
         self.take_completions();
+        if self.queue.awaits_writes() && self.link.is_established(node) {
+            return Ok(());
+        }
         self.link.check(node)?;
         self.protocol.serve(node, &mut self.link).await
     }
 
     fn lose(&mut self, cause: Error) {
-        // Not where the target told of a change. One is a reset, and two initiators could reset the disk in turn for ever.
-        self.has_stray_write |= !matches!(cause, Error::Status { .. }) && self.queue.has_unanswered_write();
+        self.has_stray_write |= self.queue.has_unanswered_write();
         self.state = State::Lost(cause);
         self.link.fail(cause);
         self.queue.stop();
@@ -282,10 +291,11 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
     }
 
     async fn log_in(&mut self, node: &mut Node<'_, H>, is_again: bool) -> Result<(), Error> {
-        let limits =
-            Limits { depth: DEPTH, timeout: self.config.timeout, has_stray_write: self.has_stray_write };
+        let DiskConfig { timeout, read_only, .. } = self.config;
+        let limits = Limits { depth: DEPTH, timeout, has_stray_write: self.has_stray_write, read_only };
         let outcome = async {
-            let geometry = self.protocol.log_in(node, &mut self.link, limits).await?;
+            let mut geometry = self.protocol.log_in(node, &mut self.link, limits).await?;
+            geometry.read_only |= read_only;
             self.has_stray_write = false;
             geometry.check()?;
             if is_again && !geometry.continues(&self.queue.geometry) {

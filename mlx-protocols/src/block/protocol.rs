@@ -60,6 +60,8 @@ pub struct Limits {
     /// Whether a write was unanswered when the last connection failed. The target may still be at it, and it could
     /// undo a later one.
     pub has_stray_write: bool,
+    /// Whether it will write nothing.
+    pub read_only: bool,
 }
 
 impl Limits {
@@ -149,11 +151,12 @@ pub enum Answer {
         /// What it fails with once its patience has run out.
         error: Error,
     },
-    /// The same, because the disk was reset, and so may have lost its cache.
-    Reset {
+    /// A command was not carried out, because the disk was reset or has changed. A new login follows, once the
+    /// writes under way have been answered.
+    Changed {
         /// Its tag.
         tag: u64,
-        /// What it fails with once its patience has run out.
+        /// What the target said.
         error: Error,
     },
     /// It is about no command.

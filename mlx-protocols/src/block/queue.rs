@@ -21,6 +21,8 @@ enum Phase {
     Waiting,
     Resting,
     Sent,
+    /// It was answered after the disk had changed, and is to be sent again.
+    Void,
     /// It has been answered, and its key is being closed.
     Closing,
     Finished,
@@ -88,6 +90,8 @@ pub(super) struct Queue<const DEPTH: usize> {
     finished: Deque<u8, DEPTH>,
     /// How many more commands the target takes. It is 0 without a connection.
     room: usize,
+    /// The target has told of a change, and so the link has failed, though it still carries answers.
+    has_changed: bool,
     cache: Cache,
     pub(super) geometry: Geometry,
 }
@@ -118,6 +122,7 @@ impl<const DEPTH: usize> Queue<DEPTH> {
             waiting: Deque::new(),
             finished: Deque::new(),
             room: 0,
+            has_changed: false,
             cache: Cache::default(),
             geometry: Geometry {
                 block_size: 512,
@@ -149,6 +154,11 @@ impl<const DEPTH: usize> Queue<DEPTH> {
     pub(super) fn has_unanswered_write(&self) -> bool {
         let is_write = |slot: &Slot| matches!(slot.action, Action::Write | Action::DurableWrite);
         self.slots.iter().any(|slot| slot.phase == Phase::Sent && is_write(slot))
+    }
+
+    /// Whether to keep a failed link for the answers to writes, which would otherwise be left astray.
+    pub(super) fn awaits_writes(&self) -> bool {
+        self.has_changed && self.has_unanswered_write()
     }
 
     /// The blocks of `io`, if the disk can do it.
@@ -280,8 +290,13 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         protocol: &mut impl Protocol<H>,
     ) {
         let handled = match (completion.outcome, completion.buffer) {
-            // Nothing is believed of a peer that has broken the protocol.
-            _ if link.has_failed() => Ok(()),
+            (outcome, buffer) if link.has_failed() => {
+                // Nothing is believed of a peer that has broken the protocol.
+                if let (true, Ok(Outcome::Received(_)), Some(message)) = (self.has_changed, outcome, buffer) {
+                    self.overhear(&message, link, protocol);
+                }
+                Ok(())
+            }
             (Ok(Outcome::Received(message)), Some(buffer)) => {
                 let answer = protocol.decode(&buffer, link);
                 link.repost(buffer);
@@ -322,13 +337,38 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         let (tag, failure) = match answer {
             Answer::Done { tag, result } => (tag, result.err().map(|error| (error, Next::Finish))),
             Answer::Again { tag, error } => (tag, Some((error, Next::Rest))),
-            Answer::Reset { tag, error } => {
-                self.doubt_cache();
-                (tag, Some((error, Next::Rest)))
+            Answer::Changed { tag, error } => {
+                self.void(tag);
+                self.has_changed = true;
+                return Err(error);
             }
             Answer::Nothing => return closed.map_or(Ok(()), |_| Err(WRONG_KEY)),
         };
         self.settle(tag, closed, failure, link)
+    }
+
+    /// After a change an answer says only that its command is over: the disk may have another cache or medium.
+    #[cold]
+    fn overhear<H: Hal>(&mut self, message: &[u8], link: &mut Link<H>, protocol: &mut impl Protocol<H>) {
+        match protocol.decode(message, link) {
+            Ok(Answer::Done { tag, .. } | Answer::Again { tag, .. } | Answer::Changed { tag, .. }) => {
+                self.void(tag);
+            }
+            Ok(Answer::Nothing) => {}
+            Err(_) => self.has_changed = false,
+        }
+    }
+
+    fn void(&mut self, tag: u64) {
+        if let Some(slot) = self.sent(tag) {
+            slot.enter(Phase::Void);
+        }
+    }
+
+    #[inline(always)]
+    fn sent(&mut self, tag: u64) -> Option<&mut Slot> {
+        let slot = self.slots.get_mut(usize::from(tag as u8));
+        slot.filter(|slot| slot.phase == Phase::Sent && u64::from(slot.tag) == tag)
     }
 
     /// The command with that tag is over, by a message that has `closed` a key.
@@ -341,14 +381,11 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         link: &mut Link<H>,
     ) -> Result<(), Error> {
         let index = tag as u8;
-        let slot = self.slots.get_mut(usize::from(index));
-        let slot = slot.filter(|slot| slot.phase == Phase::Sent && u64::from(slot.tag) == tag);
-        let slot = slot.ok_or(Error::Protocol("it answered a command that is not under way"))?;
+        let slot = self.sent(tag).ok_or(Error::Protocol("it answered a command that is not under way"))?;
         if closed.is_some() && !(slot.is_lent && closed == Some(slot.loan.key()?.remote().key)) {
             return Err(WRONG_KEY);
         }
         slot.enter(Phase::Closing);
-        self.room += 1;
         if let Some((error, next)) = failure {
             (slot.error, slot.next) = (Some(error), next);
             // A target may report only once that it could not write its cache back.
@@ -361,6 +398,7 @@ impl<const DEPTH: usize> Queue<DEPTH> {
                 self.note_stored(index);
             }
         }
+        self.room += 1;
         match self.slots.get_mut(usize::from(index)) {
             Some(slot) if slot.is_lent => link.pair()?.recall(index.into(), slot.loan.key()?)?,
             _ => self.proceed(index),
@@ -450,7 +488,7 @@ impl<const DEPTH: usize> Queue<DEPTH> {
 
     /// Notes that the connection is lost.
     pub(super) fn stop(&mut self) {
-        self.room = 0;
+        (self.room, self.has_changed) = (0, false);
         self.doubt_cache();
     }
 
@@ -459,7 +497,9 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         let mut has_all = true;
         for index in 0..DEPTH as u8 {
             let slot = self.slots.get_mut(usize::from(index));
-            let Some(slot) = slot.filter(|slot| matches!(slot.phase, Phase::Sent | Phase::Closing)) else {
+            let Some(slot) =
+                slot.filter(|slot| matches!(slot.phase, Phase::Sent | Phase::Void | Phase::Closing))
+            else {
                 continue;
             };
             if slot.is_lent {
@@ -473,7 +513,7 @@ impl<const DEPTH: usize> Queue<DEPTH> {
             if slot.buffer.is_none() && slot.action != Action::Flush {
                 // An earlier call was dropped while it had the key.
                 (slot.error, slot.next) = (Some(Error::Disconnected), Next::Finish);
-            } else if slot.phase == Phase::Sent {
+            } else if slot.phase != Phase::Closing {
                 slot.next = Next::Resend;
             }
             self.proceed(index);

@@ -60,9 +60,11 @@ pub(crate) fn answer<H: Hal>(
     link: &mut Link<H>,
 ) -> Result<Answer, Error> {
     let heard = hear(transport, message, link);
-    heard
-        .and_then(|reply| reply.map_or(Ok(Answer::Nothing), Reply::answer))
-        .inspect_err(|error| unit.note(error))
+    let answer = heard.map(|reply| reply.map_or(Answer::Nothing, Reply::answer));
+    if let Err(error) | Ok(Answer::Changed { error, .. }) = &answer {
+        unit.note(error);
+    }
+    answer
 }
 
 /// The time that is left until `deadline`. A target that keeps talking does not extend it.

@@ -45,17 +45,16 @@ pub(crate) enum Residual {
 
 impl Reply {
     /// For a read, write or flush, which succeeds only as a whole.
-    pub(crate) fn answer(self) -> Result<Answer, Error> {
+    pub(crate) fn answer(self) -> Answer {
         let tag = self.tag;
         let result = match self.ending {
             Ending::Good if self.residual == Residual::Under(0) => Ok(()),
             Ending::Good => Err(Error::Protocol("it moved more or less data than the command named")),
             Ending::Failed(status) => Err(status.into()),
-            Ending::Again(status) => return Ok(Answer::Again { tag, error: status.into() }),
-            // The next login finds out what the disk is now, and whether it still has a write cache.
-            Ending::Changed(status) => return Err(status.into()),
+            Ending::Again(status) => return Answer::Again { tag, error: status.into() },
+            Ending::Changed(status) => return Answer::Changed { tag, error: status.into() },
         };
-        Ok(Answer::Done { tag, result })
+        Answer::Done { tag, result }
     }
 
     /// The part of `buffer` that the target filled, when it was asked for up to `asked` bytes.

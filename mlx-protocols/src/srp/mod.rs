@@ -65,12 +65,22 @@ pub struct Initiator {
     name: Option<PortId>,
     channel: Channel,
     unit: Unit,
+    /// Until then, a write of an earlier program may be under way.
+    has_reset: bool,
 }
 
 impl Initiator {
     /// `remote` is an IP address and port, or on InfiniBand also a GID and a service id.
     pub fn new(remote: Remote, target: PortId, lun: Lun) -> Self {
-        Self { remote, target, lun, name: None, channel: Channel::default(), unit: Unit::UNKNOWN }
+        Self {
+            remote,
+            target,
+            lun,
+            name: None,
+            channel: Channel::default(),
+            unit: Unit::UNKNOWN,
+            has_reset: false,
+        }
     }
 
     /// Replaces [the default](PortId::of_initiator). A login ends the target's other connections with this name, so
@@ -121,10 +131,19 @@ impl<H: Hal> Protocol<H> for Initiator {
             Err(error @ Error::Rejected { data, .. }) => return Err(wire::refusal(&data).unwrap_or(error)),
             Err(error) => return Err(error),
         };
-        if limits.has_stray_write {
-            self.reset_unit(node, link, limits).await?;
+        // The first reset follows a look at the disk, which fails if another initiator has reserved it.
+        let mut must_reset = limits.has_stray_write;
+        loop {
+            if must_reset {
+                self.reset_unit(node, link, limits).await?;
+                self.has_reset = true;
+            }
+            let geometry = scsi::examine(&mut self.channel, &mut self.unit, node, link, limits).await?;
+            must_reset = !(self.has_reset || limits.read_only || geometry.read_only);
+            if !must_reset {
+                return Ok(geometry);
+            }
         }
-        scsi::examine(&mut self.channel, &mut self.unit, node, link, limits).await
     }
 
     #[inline]

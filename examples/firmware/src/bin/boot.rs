@@ -73,7 +73,7 @@ async fn fetch<'i>(device: &mut Device<BareMetal>, image: &'i mut [u8]) -> Resul
 async fn open(node: &mut Node<'_>) -> Result<Disk, Error> {
     loop {
         let initiator = Initiator::new((TARGET, PORT).into(), Nqn::new(SUBSYSTEM)?, 1, Nqn::new(HOST)?);
-        match Disk::open(node, initiator, DiskConfig::new()).await {
+        match Disk::open(node, initiator, DiskConfig::new().read_only(true)).await {
             Err(error) if node.now().as_secs() < PATIENCE_SECONDS => warn!("{}", Display2Format(&error)),
             opened => return opened,
         }

@@ -17,6 +17,8 @@ use crate::support::{FAR, Node, noise, turn, with_nodes};
 const READ: u8 = 0x28;
 const WRITE: u8 = 0x2a;
 const FLUSH: u8 = 0x35;
+const BUSY: u8 = 0x08;
+const RESERVATION_CONFLICT: u8 = 0x18;
 const TARGET: PortId = PortId::of_linux_target(0x0707_0707_0707_0707);
 const CONFIG: DiskConfig =
     DiskConfig::new().timeout(Duration::from_millis(500)).patience(Duration::from_secs(3));
@@ -84,12 +86,16 @@ fn on_both(test: impl AsyncFn(&mut Scene<'_, '_>)) {
 
 impl Scene<'_, '_> {
     async fn open_as(&mut self, target: PortId) -> Result<Disk, Error> {
+        self.open_with(target, CONFIG).await
+    }
+
+    async fn open_with(&mut self, target: PortId, config: DiskConfig) -> Result<Disk, Error> {
         let address = (FAR, PORT).into();
         let initiator = match self.wire {
             Wire::Srp => Either::Srp(srp::Initiator::new(Remote::Port(address), target, Lun(0))),
             Wire::Iser => Either::Iser(iser::Initiator::new("iqn.a", address, "iqn.b", Lun(0))?),
         };
-        Disk::open(self.node, initiator, CONFIG).await
+        Disk::open(self.node, initiator, config).await
     }
 
     async fn open(&mut self) -> Disk {
@@ -130,6 +136,20 @@ impl Scene<'_, '_> {
         (first, loss)
     }
 
+    /// Every pending I/O must succeed.
+    async fn finish(&mut self, disk: &mut Disk) {
+        while disk.pending() > 0 {
+            disk.serve(self.node).await.unwrap();
+            disk.poll().inspect(|done| done.result.unwrap());
+            turn().await;
+        }
+    }
+
+    fn resets(&self) -> usize {
+        let heard = &self.unit.borrow().heard;
+        heard.iter().filter(|message| (message.len(), message[0], message[30]) == (48, 1, 8)).count()
+    }
+
     fn choose<T>(&self, srp: T, iser: T) -> T {
         if self.wire == Wire::Srp { srp } else { iser }
     }
@@ -152,11 +172,7 @@ fn many_writes_stay_within_the_targets_window() {
         for (index, part) in (0..).zip(data.chunks(4096)) {
             disk.submit(scene.io(Io::write, 8 * index, part)).unwrap();
         }
-        while disk.pending() > 0 {
-            disk.serve(scene.node).await.unwrap();
-            disk.poll().inspect(|done| done.result.unwrap());
-            turn().await;
-        }
+        scene.finish(&mut disk).await;
         assert!(scene.medium(0, data.len()) == data);
         assert_eq!(scene.unit.borrow().most_waiting, WINDOW as usize);
         assert!(disk.read(scene.node, 0, scene.node.buffer(data.len()).unwrap()).await.unwrap()[..] == data);
@@ -164,8 +180,8 @@ fn many_writes_stay_within_the_targets_window() {
         disk.close(scene.node).await.unwrap();
         // An iSER target gets a second to hang up first, which this one never does.
         assert_eq!((scene.node.now() - start).as_secs(), scene.choose(0, 1));
-        let farewells = Vec::from_iter(scene.unit.borrow().heard.iter().map(|message| message[28]));
-        assert_eq!(farewells, scene.choose(vec![], vec![0x46]));
+        let heard = &scene.unit.borrow().heard[scene.resets()..];
+        assert_eq!(Vec::from_iter(heard.iter().map(|message| message[28])), scene.choose(vec![], vec![0x46]));
     });
 }
 
@@ -209,7 +225,7 @@ fn passing_trouble_is_waited_out_and_lasting_trouble_reported() {
         scene.twist(0x00, Twist::Sense([6, 0x29, 0]));
         scene.twist(0x00, Twist::Sense([2, 0x04, 1]));
         let mut disk = scene.open().await;
-        for twist in [Twist::Busy, Twist::Sense([6, 0x3f, 0x0e]), Twist::Sense([0xb, 0x47, 0])] {
+        for twist in [Twist::Status(BUSY), Twist::Sense([6, 0x3f, 0x0e]), Twist::Sense([0xb, 0x47, 0])] {
             scene.twist(READ, twist);
             assert_eq!(scene.read_two(&mut disk).await, (Ok(()), None));
         }
@@ -257,27 +273,66 @@ fn nothing_is_written_to_another_medium_in_the_same_drive() {
 }
 
 #[test]
-fn srp_resets_the_unit_only_after_a_write_went_unanswered_and_until_that_succeeds() {
+fn srp_resets_a_unit_when_it_is_opened_for_writing_and_nobody_has_reserved_it() {
     on_both(async |scene| {
-        let unit = scene.unit;
-        let resets = || {
-            let heard = &unit.borrow().heard;
-            heard.iter().filter(|message| (message.len(), message[0], message[30]) == (48, 1, 8)).count()
-        };
+        let mut reader = scene.open_with(TARGET, CONFIG.read_only(true)).await.unwrap();
+        let write = reader.submit(scene.io(Io::write, 1, &[0; 512]));
+        assert_eq!(write.unwrap_err().error, Error::Invalid("the disk is read-only"));
+        reader.close(scene.node).await.unwrap();
+        scene.twist(0x00, Twist::Status(RESERVATION_CONFLICT));
+        assert_eq!(code(scene.open_as(TARGET).await), Some(0x1800_0000));
+        scene.unit.borrow_mut().is_protected = true;
+        let mut disk = scene.open().await;
+        assert_eq!(scene.resets(), 0);
+
+        scene.unit.borrow_mut().is_protected = false;
+        scene.twist(READ, Twist::Sense([6, 0x2a, 1]));
+        scene.read_two(&mut disk).await.0.unwrap();
+        assert_eq!((disk.geometry().read_only, scene.resets()), (false, scene.choose(1, 0)));
+        disk.close(scene.node).await.unwrap();
+        scene.open().await;
+        assert_eq!(scene.resets(), scene.choose(2, 0));
+    });
+}
+
+#[test]
+fn srp_resets_the_unit_again_only_after_a_write_went_unanswered_and_until_that_succeeds() {
+    on_both(async |scene| {
         let mut disk = scene.open().await;
         scene.unit.borrow_mut().reset_codes.push_back(5);
-        for (opcode, twist, expected) in [
-            (READ, Twist::Silence, 0),
-            (WRITE, Twist::Reset, 0),
-            (WRITE, Twist::Silence, 2),
-            (READ, Twist::LosePower, 2),
-            (WRITE, Twist::LosePower, 3),
+        for (twists, expected) in [
+            (&[(READ, Twist::Silence)][..], 1),
+            (&[(WRITE, Twist::Reset)], 1),
+            (&[(WRITE, Twist::Reset), (WRITE, Twist::Reset)], 1),
+            (&[(WRITE, Twist::Silence)], 3),
+            (&[(READ, Twist::LosePower)], 3),
+            (&[(WRITE, Twist::LosePower)], 4),
+            (&[(WRITE, Twist::Reset), (WRITE, Twist::Silence)], 5),
+            (&[(WRITE, Twist::Sense([6, 0x2a, 9])), (WRITE, Twist::LosePower)], 6),
         ] {
-            scene.twist(opcode, twist);
-            let io = scene.io(if opcode == READ { Io::read } else { Io::write }, 1, &[0xee; 512]);
-            disk.run(scene.node, io).await.result.unwrap();
-            assert_eq!(resets(), scene.choose(expected, 0));
+            twists.iter().for_each(|(opcode, twist)| scene.twist(*opcode, twist.clone()));
+            for block in [1, 2] {
+                let make = if twists[0].0 == READ { Io::read } else { Io::write };
+                disk.submit(scene.io(make, block, &[0xee; 512])).unwrap();
+            }
+            scene.finish(&mut disk).await;
+            assert_eq!(scene.resets(), scene.choose(expected, 0), "{twists:?}");
         }
+    });
+}
+
+#[test]
+fn a_write_that_is_answered_after_a_change_is_made_durable_anew() {
+    on_both(async |scene| {
+        scene.unit.borrow_mut().has_cache = false;
+        scene.unit.borrow_mut().has_fua = false;
+        let mut disk = scene.open().await;
+        scene.unit.borrow_mut().has_cache = true;
+        scene.twist(READ, Twist::Sense([6, 0x2a, 1]));
+        disk.submit(scene.io(Io::read, 1, &[0; 512])).unwrap();
+        disk.submit(scene.io(Io::write, 2, &[0xee; 512])).unwrap();
+        scene.finish(&mut disk).await;
+        assert_eq!(scene.medium(2, 512), [0xee; 512]);
     });
 }
 

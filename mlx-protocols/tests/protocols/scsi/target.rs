@@ -23,7 +23,7 @@ pub(super) enum Wire {
 pub(super) enum Twist {
     /// Fails it with this key, ASC and ASCQ.
     Sense([u8; 3]),
-    Busy,
+    Status(u8),
     Silence,
     /// Forgets its cache, and disconnects.
     LosePower,
@@ -53,6 +53,7 @@ pub(super) struct Unit {
     pub(super) serial: u8,
     pub(super) is_removable: bool,
     pub(super) is_stopped: bool,
+    pub(super) is_protected: bool,
     /// The response codes for the next resets of the unit. Later ones succeed.
     pub(super) reset_codes: VecDeque<u8>,
     /// Each is for the next command with that opcode.
@@ -74,6 +75,7 @@ impl Unit {
             serial: 1,
             is_removable: false,
             is_stopped: false,
+            is_protected: false,
             reset_codes: VecDeque::new(),
             twists,
             most_waiting: 0,
@@ -92,7 +94,10 @@ impl Unit {
             }
             (0x12, 0x83) => vec![0, 0x83, 0, 5, 1, 3, 0, 1, self.serial],
             (0x12, 0xb0) => vec![0, 0xb0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 64],
-            (0x1a, 8) => vec![6, 0, u8::from(self.has_fua) << 4, 0, 8, 1, u8::from(self.has_cache) << 2],
+            (0x1a, 8) => {
+                let flags = u8::from(self.is_protected) << 7 | u8::from(self.has_fua) << 4;
+                vec![6, 0, flags, 0, 8, 1, u8::from(self.has_cache) << 2]
+            }
             (0x9e, _) => [(BLOCKS as u64 - 1).to_be_bytes(), (512_u64 << 32).to_be_bytes()].concat(),
             (0x28, _) => self.cache[range(cdb)].to_vec(),
             (0x35, _) => {
@@ -280,10 +285,10 @@ impl<H: Hal> Connection<'_, '_, H> {
             Some(Twist::Say(words)) => self.link.send(words)?,
             _ => {}
         }
-        let mut response = match sense {
-            Some([key, code, qualifier]) => self.response(&tag, 2, &[0x72, key, code, qualifier], 0),
-            None if matches!(twist, Some(Twist::Busy)) => self.response(&tag, 8, &[], 0),
-            None => self.carry_out(&tag, &cdb, data).await?,
+        let mut response = match (&twist, sense) {
+            (Some(Twist::Status(status)), _) => self.response(&tag, *status, &[], 0),
+            (_, Some([key, code, qualifier])) => self.response(&tag, 2, &[0x72, key, code, qualifier], 0),
+            (_, None) => self.carry_out(&tag, &cdb, data).await?,
         };
         self.last = Some(data);
         let mut closed = Some(data).filter(|data| self.wire == Wire::Iser && data.length != 0);
