@@ -292,11 +292,11 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
 
     async fn log_in(&mut self, node: &mut Node<'_, H>, is_again: bool) -> Result<(), Error> {
         let DiskConfig { timeout, read_only, .. } = self.config;
-        let limits = Limits { depth: DEPTH, timeout, has_stray_write: self.has_stray_write, read_only };
+        let has_stray_write = core::mem::take(&mut self.has_stray_write);
+        let limits = Limits { depth: DEPTH, timeout, has_stray_write, read_only };
         let outcome = async {
             let mut geometry = self.protocol.log_in(node, &mut self.link, limits).await?;
             geometry.read_only |= read_only;
-            self.has_stray_write = false;
             geometry.check()?;
             if is_again && !geometry.continues(&self.queue.geometry) {
                 return Err(Error::Changed);

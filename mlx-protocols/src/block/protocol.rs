@@ -58,7 +58,7 @@ pub struct Limits {
     /// How long to wait for each answer.
     pub timeout: Duration,
     /// Whether a write was unanswered when the last connection failed. The target may still be at it, and it could
-    /// undo a later one.
+    /// undo a later one. Only the next attempt to log in is told, even if that fails.
     pub has_stray_write: bool,
     /// Whether it will write nothing.
     pub read_only: bool,
@@ -154,7 +154,7 @@ pub enum Answer {
     /// A command was not carried out, because the disk was reset or has changed. A new login follows, once the
     /// writes under way have been answered.
     Changed {
-        /// Its tag.
+        /// Its tag, or `u64::MAX` if the news came with no command.
         tag: u64,
         /// What the target said.
         error: Error,

@@ -291,9 +291,11 @@ impl<const DEPTH: usize> Queue<DEPTH> {
     ) {
         let handled = match (completion.outcome, completion.buffer) {
             (outcome, buffer) if link.has_failed() => {
-                // Nothing is believed of a peer that has broken the protocol.
-                if let (true, Ok(Outcome::Received(_)), Some(message)) = (self.has_changed, outcome, buffer) {
-                    self.overhear(&message, link, protocol);
+                match (outcome, buffer) {
+                    // Nothing is believed of a peer that has broken the protocol.
+                    _ if !self.has_changed => {}
+                    (Ok(Outcome::Received(_)), Some(message)) => self.overhear(&message, link, protocol),
+                    (outcome, _) => self.has_changed = outcome.is_ok(),
                 }
                 Ok(())
             }
@@ -488,7 +490,7 @@ impl<const DEPTH: usize> Queue<DEPTH> {
 
     /// Notes that the connection is lost.
     pub(super) fn stop(&mut self) {
-        (self.room, self.has_changed) = (0, false);
+        self.room = 0;
         self.doubt_cache();
     }
 
@@ -531,7 +533,7 @@ impl<const DEPTH: usize> Queue<DEPTH> {
         for slot in &mut self.slots {
             slot.loan.prepare(node, link).await?;
         }
-        (self.geometry, self.room) = (geometry, geometry.depth);
+        (self.geometry, self.room, self.has_changed) = (geometry, geometry.depth, false);
         // The target may take less than it did.
         for index in 0..DEPTH as u8 {
             let is_too_long = |slot: &Slot| {

@@ -60,11 +60,15 @@ pub(crate) fn answer<H: Hal>(
     link: &mut Link<H>,
 ) -> Result<Answer, Error> {
     let heard = hear(transport, message, link);
-    let answer = heard.map(|reply| reply.map_or(Answer::Nothing, Reply::answer));
-    if let Err(error) | Ok(Answer::Changed { error, .. }) = &answer {
+    let answer = match heard {
+        Ok(reply) => reply.map_or(Answer::Nothing, Reply::answer),
+        Err(error) if status::has_sense(&error) => Answer::Changed { tag: u64::MAX, error },
+        Err(error) => return Err(error),
+    };
+    if let Answer::Changed { error, .. } = &answer {
         unit.note(error);
     }
-    answer
+    Ok(answer)
 }
 
 /// The time that is left until `deadline`. A target that keeps talking does not extend it.

@@ -108,6 +108,11 @@ impl From<Status> for Error {
     }
 }
 
+/// Whether it was made from sense data, as by [`Sense::heed`].
+pub(super) fn has_sense(error: &Error) -> bool {
+    matches!(error, Error::Status { code, .. } if code.to_be_bytes()[0] == CHECK_CONDITION)
+}
+
 /// Whether it is the unit attention that says that the medium may be another.
 pub(super) fn tells_of_new_medium(error: &Error) -> bool {
     matches!(error, Error::Status { code, .. } if matches!(code.to_be_bytes(), [CHECK_CONDITION, UNIT_ATTENTION, 0x28, _]))

@@ -65,7 +65,7 @@ pub struct Initiator {
     name: Option<PortId>,
     channel: Channel,
     unit: Unit,
-    /// Until then, a write of an earlier program may be under way.
+    /// Without that, a write of an earlier program or connection may be under way.
     has_reset: bool,
 }
 
@@ -122,6 +122,7 @@ impl<H: Hal> Protocol<H> for Initiator {
         link: &mut Link<H>,
         limits: Limits,
     ) -> Result<Geometry, Error> {
+        self.has_reset &= !limits.has_stray_write;
         let name = self.name.unwrap_or_else(|| PortId::of_initiator(node.gid()));
         let login =
             wire::login(name.to_bytes(), self.target.to_bytes(), matches!(self.remote, Remote::Port(_)));
@@ -131,18 +132,14 @@ impl<H: Hal> Protocol<H> for Initiator {
             Err(error @ Error::Rejected { data, .. }) => return Err(wire::refusal(&data).unwrap_or(error)),
             Err(error) => return Err(error),
         };
-        // The first reset follows a look at the disk, which fails if another initiator has reserved it.
-        let mut must_reset = limits.has_stray_write;
         loop {
-            if must_reset {
-                self.reset_unit(node, link, limits).await?;
-                self.has_reset = true;
-            }
+            // First, since it fails under another initiator's plain reservation, which a reset would end.
             let geometry = scsi::examine(&mut self.channel, &mut self.unit, node, link, limits).await?;
-            must_reset = !(self.has_reset || limits.read_only || geometry.read_only);
-            if !must_reset {
+            if self.has_reset || limits.read_only || geometry.read_only {
                 return Ok(geometry);
             }
+            self.reset_unit(node, link, limits).await?;
+            self.has_reset = true;
         }
     }
 

@@ -228,10 +228,9 @@ impl Channel {
     #[cold]
     fn end_reset(&mut self, data: &[u8]) -> Result<Heard, Error> {
         const COMPLETE: u8 = 0x00;
-        const NOT_SUPPORTED: u8 = 0x04;
         self.is_resetting = false;
         match *data.get(3).ok_or(TOO_SHORT)? {
-            COMPLETE | NOT_SUPPORTED => Ok(Heard::Nothing),
+            COMPLETE => Ok(Heard::Nothing),
             code => Err(Error::Status { meaning: "the target could not reset the disk", code: code.into() }),
         }
     }

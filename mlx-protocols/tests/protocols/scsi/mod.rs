@@ -299,16 +299,19 @@ fn srp_resets_a_unit_when_it_is_opened_for_writing_and_nobody_has_reserved_it() 
 fn srp_resets_the_unit_again_only_after_a_write_went_unanswered_and_until_that_succeeds() {
     on_both(async |scene| {
         let mut disk = scene.open().await;
-        scene.unit.borrow_mut().reset_codes.push_back(5);
+        scene.unit.borrow_mut().reset_codes.extend([4, 5]);
+        // SRP's asynchronous event, which tells of a reset.
+        let event = [&[0x82][..], &[0; 30], &[4, 0, 0, 0, 0, 0x72, 6, 0x29, 3]].concat();
         for (twists, expected) in [
             (&[(READ, Twist::Silence)][..], 1),
             (&[(WRITE, Twist::Reset)], 1),
             (&[(WRITE, Twist::Reset), (WRITE, Twist::Reset)], 1),
-            (&[(WRITE, Twist::Silence)], 3),
-            (&[(READ, Twist::LosePower)], 3),
-            (&[(WRITE, Twist::LosePower)], 4),
-            (&[(WRITE, Twist::Reset), (WRITE, Twist::Silence)], 5),
-            (&[(WRITE, Twist::Sense([6, 0x2a, 9])), (WRITE, Twist::LosePower)], 6),
+            (&[(WRITE, scene.choose(Twist::Say(event), Twist::Reset))], 1),
+            (&[(WRITE, Twist::Silence)], 4),
+            (&[(READ, Twist::LosePower)], 4),
+            (&[(WRITE, Twist::LosePower)], 5),
+            (&[(WRITE, Twist::Reset), (WRITE, Twist::Silence)], 6),
+            (&[(WRITE, Twist::Sense([6, 0x2a, 9])), (WRITE, Twist::LosePower)], 7),
         ] {
             twists.iter().for_each(|(opcode, twist)| scene.twist(*opcode, twist.clone()));
             for block in [1, 2] {
@@ -318,6 +321,21 @@ fn srp_resets_the_unit_again_only_after_a_write_went_unanswered_and_until_that_s
             scene.finish(&mut disk).await;
             assert_eq!(scene.resets(), scene.choose(expected, 0), "{twists:?}");
         }
+    });
+}
+
+#[test]
+fn a_disk_that_was_reserved_during_an_outage_is_not_reset() {
+    on_both(async |scene| {
+        let mut disk = scene.open().await;
+        scene.twist(WRITE, Twist::LosePower);
+        (0..20).for_each(|_| scene.twist(0x00, Twist::Status(RESERVATION_CONFLICT)));
+        let done = disk.run(scene.node, scene.io(Io::write, 1, &[0xee; 512])).await;
+        assert_eq!((code(done.result), scene.resets()), (Some(0x1800_0000), scene.choose(1, 0)));
+
+        scene.unit.borrow_mut().twists.clear();
+        disk.run(scene.node, scene.io(Io::write, 1, &[0xee; 512])).await.result.unwrap();
+        assert_eq!(scene.resets(), scene.choose(2, 0));
     });
 }
 
