@@ -106,7 +106,9 @@ dmesg --clear
 give_to_vfio "$CARD1"
 give_to_vfio "$CARD2"
 head -c 100K /dev/urandom >/tmp/payload
-printf '%s\n' 'sminfo_polling_timeout 1000' 'polling_retry_number 2' 'force_log_flush TRUE' >/tmp/opensm.conf
+# OpenSM ignores most of the link traps that our programs cause: protocols.sh says why it must then sweep heavily.
+printf '%s\n' 'sminfo_polling_timeout 1000' 'polling_retry_number 2' 'force_log_flush TRUE' 'force_heavy_sweep TRUE' \
+    >/tmp/opensm.conf
 load_linux
 start_opensm 1
 works_under OpenSM

@@ -89,6 +89,24 @@ withstands() {
     same read-only received
 }
 
+# uses_local_devices URL OPTION...
+uses_local_devices() {
+    local node
+    noise local-disk 1M
+    cp local-disk expected
+    node=$(losetup --find --show local-disk)
+    ours copy "$node" "$1/1" "${@:2}"
+    same expected plain
+    dd if=read-only of=expected conv=notrunc status=none
+    ours copy "$1/2" "$node" "${@:2}"
+    same expected local-disk
+    refused 'has only|too small' ours copy "$1/0" "$node" "${@:2}"
+    refused 'busy|mounted' ours copy "$1/2" "$(findmnt --noheadings --output SOURCE frozen)" "${@:2}"
+    losetup --detach "$node"
+    same expected local-disk
+    passed "a local block device is read and written, unless it is too small or mounted"
+}
+
 is_hanging() { grep -q '[1-9]$' "/sys/block/${slow#/dev/}/inflight"; }
 
 # has_logged COUNT PATTERN
@@ -151,6 +169,7 @@ over_srp() {
     offer "$group" "0x$name"
 
     copies SRP "$url" --initiator "$name"
+    uses_local_devices "$url" --initiator "$name"
     withstands SRP "$url" --initiator "$name"
     resets_after_a_hang "$url" --initiator "$name"
     outlasts_an_earlier_program "$url" --initiator "$name"
