@@ -22,8 +22,8 @@ struct Saved {
 
 /// A driver's handles `T` and its memory, as they were at [`Bus::freeze`]. They are never freed.
 ///
-/// The model sees nothing more of that driver. Allocations fail, what is freed stays, and the clock moves only by a
-/// tick at each look.
+/// The model gets no more commands from that driver. Allocations fail, what is freed stays, and the clock moves only
+/// by a tick at each look.
 pub struct Frozen<T> {
     bus: Bus,
     handles: NonNull<ManuallyDrop<T>>,
@@ -38,8 +38,10 @@ impl Bus {
     ///
     /// # Safety
     ///
-    /// Every handle of the driver on this bus is in `handles`, and none is ever moved out so that it outlives a
-    /// run. Nothing in them changes or frees memory of the heap that it owns now.
+    /// - Every handle of the driver on this bus is in `handles`. None is ever moved out so that it outlives a run.
+    /// - The heap does not go back. So no run drops, replaces or grows anything in `handles` that owns heap memory
+    ///   now. That includes a [`Bus`], and the driver's last handle, which owns the HAL.
+    /// - No other thread uses the bus from now on.
     pub unsafe fn freeze<T>(
         &self,
         handles: T,
@@ -56,7 +58,8 @@ impl Bus {
         let private = state.private.iter().map(|(&place, &length)| (place, length));
         let save = |(place, length): (NonNull<u8>, usize)| {
             let mut bytes = Box::new_uninit_slice(length);
-            // SAFETY: the allocation is live and that long, and an untyped copy may read padding.
+            // SAFETY: the allocation is live and at least that long, nothing else runs, and an untyped copy may read
+            // padding.
             unsafe { place.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr().cast(), length) };
             Saved { place, bytes }
         };
@@ -70,13 +73,14 @@ impl<T> Frozen<T> {
     /// is all zeros and so a success.
     pub fn restore(&mut self, answer: impl FnMut(&mut Exchange) + Send + 'static) -> &mut T {
         for Saved { place, bytes } in &self.saved {
-            // SAFETY: a frozen bus frees nothing, and only the handles reach this memory, whose last borrow has ended.
+            // SAFETY: a frozen bus frees nothing. Only the handles borrow this memory, and their last run has ended.
             unsafe { place.as_ptr().copy_from_nonoverlapping(bytes.as_ptr().cast(), bytes.len()) };
         }
         self.bus.forget_commands();
         self.bus.state().stand_in =
             Some(StandIn { now: self.now, tick: self.tick, answer: Box::new(answer) });
-        // SAFETY: the handles, and all that they point to, are as they were when they were valid.
+        // SAFETY: the handles and the private memory are as they were when they were valid, and their heap is still
+        // there. Device-visible memory may not be, but the driver must bear any bytes there.
         unsafe { self.handles.as_mut() }
     }
 }
