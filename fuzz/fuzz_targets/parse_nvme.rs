@@ -3,6 +3,8 @@
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
+// For its options of AddressSanitizer.
+use mlx_fuzz as _;
 use mlx_protocols::nvme::describe_namespace;
 use mlx_protocols::nvme::wire::{IDENTIFY_BYTES, Response, Status, controller, put};
 

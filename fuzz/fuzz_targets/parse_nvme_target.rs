@@ -7,6 +7,7 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
 use mlx_core::rdma::Gid;
+use mlx_fuzz::pick;
 use mlx_protocols::nvme::wire::{QueueRequest, Submission, connect, opcode, property, put};
 use mlx_protocols::nvme::{Ending, Hosts, Nqn, Store, StoreError, TargetConfig};
 use zerocopy::IntoBytes;
@@ -148,7 +149,7 @@ fuzz_target!(|steps: Vec<(u8, Step)>| {
                 false
             }
             Step::Connect { queue, controller, names } => {
-                let (queue, name) = (u16::from(queue % 4), |index: u8| NAMES[usize::from(index % 4)]);
+                let (queue, name) = (u16::from(queue % 4), |index: u8| pick(&NAMES, index));
                 open(&mut subsystem, QueueRequest::new(queue, 7, 0).as_bytes());
                 let mut data = [0; connect::BYTES];
                 connect::CONTROLLER

@@ -14,6 +14,8 @@ use std::net::IpAddr;
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
+// For its options of AddressSanitizer.
+use mlx_fuzz as _;
 // Those files name it by its place in `mlx-protocols`.
 use mlx_protocols::Error;
 

@@ -31,6 +31,8 @@ use self::harness::{Running, World};
 /// Host 2 asks. It reaches the manager's host 1, the router 4 and the first switch, but not this one.
 const HIDDEN: usize = 5;
 const HIDDEN_GUID: u64 = 0x5ec2_e75e_c2e7_5ec2;
+const PATH: u8 = 0x35;
+const MULTIPATH: u8 = 0x3a;
 const M_KEY: u64 = 0x6d5f_6b65_796d_5f6b;
 
 #[derive(Arbitrary, Debug)]
@@ -58,8 +60,10 @@ struct Subnet {
 impl Subnet {
     fn restore(&mut self) -> &mut World {
         let (world, (bytes, manager)) = (&mut self.world, &self.saved);
-        // SAFETY: a manager has no heap and no `Drop`, so its whole state is its own bytes and the memory that it
-        // borrows, which is never freed. Both go back together, while nothing uses either.
+        const { assert!(!std::mem::needs_drop::<Manager>()) };
+        // SAFETY: a manager owns no heap, so its whole state is its own bytes and the memory that it borrows, which is
+        // never freed. Both go back together, while no call has either as an argument, and only then does rustc take
+        // a `&mut` to be unique. Miri's stricter models forbid this write behind the manager's borrow.
         unsafe {
             self.memory.cast::<MaybeUninit<u8>>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
             world.managers[0].manager = manager.assume_init_read();
@@ -77,7 +81,7 @@ impl Subnet {
 
 fn subnet() -> Subnet {
     let memory = Box::into_raw(vec![0xa5; CAPACITY.bytes()].into_boxed_slice());
-    // SAFETY: it is never freed, and only `restore` uses it besides.
+    // SAFETY: it is never freed. Besides the manager, only the copies below and in `restore` use it.
     let manager = Manager::new(unsafe { &mut *memory }, CAPACITY, Config::new()).unwrap();
     let mut world = World::unmanaged(shapes::two_levels(2, 1, 2));
     (world.fabric.nodes[4].is_router, world.fabric.nodes[HIDDEN].guid) = (true, HIDDEN_GUID);
@@ -93,7 +97,8 @@ fn subnet() -> Subnet {
     world.configure(config.management_key(M_KEY, Protection::Readable, 0), &policy);
     world.pass(3);
     let (mut bytes, mut manager) = (Box::new_uninit_slice(memory.len()), MaybeUninit::<Manager>::uninit());
-    // SAFETY: each place is as long as what is copied, and an untyped copy may read padding.
+    // SAFETY: each place is as long as what is copied, and an untyped copy may read padding. For the manager's borrow,
+    // see `restore`.
     unsafe {
         bytes.as_mut_ptr().copy_from_nonoverlapping(memory.cast(), memory.len());
         manager.as_mut_ptr().copy_from_nonoverlapping(&world.managers[0].manager, 1);
@@ -108,7 +113,9 @@ thread_local! {
 fuzz_target!(|input: Vec<Request>| SUBNET.with(|kept| kept.with((), subnet, |it| run(it.restore(), input))));
 
 fn run(world: &mut World, input: Vec<Request>) {
-    for Request { method, record, is_trusted, mask, gids, patches } in input.into_iter().take(4) {
+    let mut has_searched = false;
+    // Enough to make a record, change or delete it, and then ask for it.
+    for Request { method, record, is_trusted, mask, gids, patches } in input.into_iter().take(3) {
         let attribute = Attribute(pick(&requests::RECORDS, record).into());
         let mut mad = requests::request(pick(&[1, 0x12, 2, 0x15, 0x14, 0x86], method), attribute, mask, &[]);
         mad[43] = is_trusted.into();
@@ -117,6 +124,12 @@ fn run(world: &mut World, input: Vec<Request>) {
             mad[word..word + 16].copy_from_slice(&requests::gid(world, host));
         }
         patches.into_iter().for_each(|patch| patch.apply(&mut mad[16..]));
+        // A search for paths costs as much as many other requests, and changes no record, so one is enough. The kinds
+        // of RMPP after data only steer its answer.
+        if [PATH, MULTIPATH].contains(&mad[17]) && mad[25] <= 1 && std::mem::replace(&mut has_searched, true)
+        {
+            continue;
+        }
         world.deliver(Address::new(world.fabric.nodes[2].lid(), 1), mad);
         world.run(Duration::from_millis(1), |_| false);
         let secrets = [HIDDEN_GUID, M_KEY];

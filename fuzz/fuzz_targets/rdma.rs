@@ -3,8 +3,6 @@
 #![no_main]
 
 use std::collections::{BTreeMap, VecDeque};
-use std::pin::pin;
-use std::task::Poll;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
@@ -15,11 +13,11 @@ use mlx_core::rdma::{
     SharedCompletionQueue, SharedReceiveConfig, SharedReceiveQueue,
 };
 use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode};
-use mlx_core::regs::event::{EventEntry, EventType, WorkQueueEvent};
+use mlx_core::regs::event::EventEntry;
 use mlx_core::regs::work_request::ControlSegment;
 use mlx_core::{Device, Error, Operation};
 use mlx_fuzz::Damage;
-use mlx_fuzz::direct::{Stage, finish, take_over};
+use mlx_fuzz::direct::{Stage, finish, finish_reset, take_over};
 use mlx_fuzz::kept::Kept;
 use mlx_interposer::{EntryRing, Frozen, Interposer, WorkRing};
 use mlx_sim::Profile;
@@ -298,23 +296,8 @@ impl<S: Driven> Run<'_, S> {
 
     fn reset(&mut self) -> Pair<S, Idle> {
         let (Rig { device, pair, shared, ring, events, .. }, mut ends) = (&mut *self.rig, Vec::new());
-        let idle = {
-            let mut resetting = pin!(device.reset(pair.take().unwrap(), |end| ends.push(end)));
-            match resetting.as_mut().step() {
-                Poll::Ready(outcome) => outcome,
-                Poll::Pending => {
-                    // A member of an SRQ waits to hear that it has completed its last receive.
-                    if shared.is_some() {
-                        let mut entry = EventEntry::ZERO;
-                        entry.set_event_type(EventType::LAST_REQUEST_REACHED).set_owner(events.owner());
-                        *entry.event_data_mut() =
-                            zerocopy::transmute!(*{ WorkQueueEvent::ZERO }.set_qp_srq_n(ring.number));
-                        events.push(&entry);
-                    }
-                    finish(resetting)
-                }
-            }
-        };
+        let member = shared.is_some().then_some((events, ring.number));
+        let idle = finish_reset(device.reset(pair.take().unwrap(), |end| ends.push(end)), member);
         ends.into_iter().for_each(|end| self.take_back(end));
         idle.unwrap()
     }

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use mlx_core::regs::event::EventEntry;
+use mlx_core::regs::event::{EventEntry, EventType, WorkQueueEvent};
 use mlx_core::{Device, Operation};
 use mlx_interposer::{Bus, EntryRing, Frozen, Interposer};
 use mlx_sim::{Card, Profile};
@@ -59,4 +59,20 @@ pub fn finish<F: Future>(operation: F) -> F::Output {
             return output;
         }
     }
+}
+
+/// The same for one that may reset a queue pair. If that is the `member` of an SRQ with that number, it waits to hear
+/// on that ring that it has completed its last receive.
+pub fn finish_reset<F: Future>(operation: F, member: Option<(&mut EntryRing<EventEntry>, u32)>) -> F::Output {
+    let mut operation = pin!(operation);
+    if let Poll::Ready(output) = operation.as_mut().step() {
+        return output;
+    }
+    if let Some((events, number)) = member {
+        let mut entry = EventEntry::ZERO;
+        entry.set_event_type(EventType::LAST_REQUEST_REACHED).set_owner(events.owner());
+        *entry.event_data_mut() = zerocopy::transmute!(*{ WorkQueueEvent::ZERO }.set_qp_srq_n(number));
+        events.push(&entry);
+    }
+    finish(operation)
 }

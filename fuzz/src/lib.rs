@@ -24,6 +24,10 @@ extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
         .as_ptr()
 }
 
+/// The linker is content with the runtime's weak symbol, and takes ours only from an object that it needs anyway.
+#[used]
+static LINKED: extern "C" fn() -> *const std::ffi::c_char = __asan_default_options;
+
 /// The most pages that firmware is lent. A DPU's host needs 300.
 pub const MOST_PAGES: usize = 400;
 
@@ -92,13 +96,13 @@ impl Patch {
         | Self::Word { offset, .. }
         | Self::Fill { offset, .. }) = self;
         let Some(start) = usize::from(offset).checked_rem(bytes.len()) else { return };
-        let new = match self {
-            Self::Flip { bits, .. } => vec![bytes[start] ^ bits],
-            Self::Half { value, .. } => value.to_be_bytes().into(),
-            Self::Word { value, .. } => value.to_be_bytes().into(),
-            Self::Fill { length, value, .. } => vec![value; length.into()],
-        };
-        bytes[start..].iter_mut().zip(new).for_each(|(byte, new)| *byte = new);
+        let rest = bytes[start..].iter_mut();
+        match self {
+            Self::Flip { bits, .. } => bytes[start] ^= bits,
+            Self::Half { value, .. } => rest.zip(value.to_be_bytes()).for_each(|(byte, new)| *byte = new),
+            Self::Word { value, .. } => rest.zip(value.to_be_bytes()).for_each(|(byte, new)| *byte = new),
+            Self::Fill { length, value, .. } => rest.take(length.into()).for_each(|byte| *byte = value),
+        }
     }
 }
 

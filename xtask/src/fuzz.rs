@@ -19,12 +19,16 @@ use crate::{apt, paths};
 const CARGO_FUZZ_VERSION: &str = "0.13.2";
 /// cargo-fuzz's default of one unit a crate leaves all cores but one idle.
 const OPTIMISED: &[&str] = &["--codegen-units", "16"];
-/// The crates that play the card, and that make and check inputs. Their coverage would steer towards their own
-/// corners, at a tenth of the speed.
-const UNINSTRUMENTED: [&str; 5] = ["mlx_sim", "mlx_interposer", "mlx_fuzz", "arbitrary", "etherparse"];
+/// The crates that play the card, that make and check inputs, and that guess at misspelt names. Their coverage would
+/// steer towards their own corners, at a tenth of the speed.
+const UNINSTRUMENTED: [&str; 6] =
+    ["mlx_sim", "mlx_interposer", "mlx_fuzz", "arbitrary", "etherparse", "strsim"];
 /// rustc adds coverage after AddressSanitizer, whose inline checks then count as the program's own branches and
 /// comparisons, and outnumber them. As calls they do not.
 const CHECKS_AS_CALLS: &str = "-Cllvm-args=-asan-instrumentation-with-call-threshold=0";
+/// The `cc` crate passes rustc's sanitizer on to libFuzzer itself, whose work on each edge and comparison then takes
+/// longer than the parsers do.
+const PLAIN_LIBFUZZER: &str = "-fno-sanitize=address";
 /// Runs its arguments, and then tells the CPU time that they took. libFuzzer knows only the wall clock.
 const TIMED: &str = r#""$@" && times >&2"#;
 /// Set when cargo runs this program as its compiler.
@@ -70,6 +74,8 @@ fn fuzz(shell: &Shell, only: &[String], effort: Effort) -> Result<()> {
     let _unstable = shell.push_env("RUSTC_BOOTSTRAP", "1");
     let flags = format!("{CHECKS_AS_CALLS} {}", env::var("RUSTFLAGS").unwrap_or_default());
     let _flags = shell.push_env("RUSTFLAGS", flags);
+    let flags = format!("{PLAIN_LIBFUZZER} {}", env::var("CXXFLAGS").unwrap_or_default());
+    let _flags = shell.push_env("CXXFLAGS", flags);
 
     let _wrapper = (shell.push_env("RUSTC_WRAPPER", env::current_exe()?), shell.push_env(WRAPPING, "1"));
     // Cargo does not know that a wrapper changes what it builds, so plain `cargo fuzz` must not share the folder.
