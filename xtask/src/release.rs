@@ -1,5 +1,7 @@
 //! What a user outside the checkout does: package the crates, install the tool, and run the README's program.
 
+use std::time::UNIX_EPOCH;
+
 use anyhow::{Context as _, Result};
 use xshell::cmd;
 
@@ -24,7 +26,11 @@ pub(crate) fn check(context: &Context) -> Result<Outcome> {
     let (shell, url) = (context.shell, format!("file://{}", paths::root().display()));
     let _target = shell.push_env("CARGO_TARGET_DIR", paths::target().join("release-check"));
     let crates = CRATES.map(|name| format!("-p{name}"));
-    run_within(cmd!(shell, "cargo package --quiet --locked --allow-dirty {crates...}"), minutes(15))?;
+    // Cargo verifies against a registry in this folder, and never reads a version from the same path twice.
+    let scratch = shell.create_temp_dir()?;
+    let unseen = scratch.path().join(UNIX_EPOCH.elapsed()?.as_secs().to_string());
+    let package = cmd!(shell, "cargo package --quiet --locked --allow-dirty {crates...}");
+    run_within(package.arg("--target-dir").arg(unseen), minutes(15))?;
 
     let folder = shell.create_temp_dir()?;
     let (outside, readme) = (folder.path(), shell.read_file("README.md")?);
