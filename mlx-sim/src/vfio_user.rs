@@ -82,7 +82,28 @@ fn is_hang_up(error: &io::Error) -> bool {
     matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
-/// Serves each of its cards to one client, and keeps the cards' clocks in step with real time.
+/// Lets `elapsed` pass from one piece of work to the next, but gives up on what is left after a few.
+///
+/// Retries after RNR NAKs can take the model longer than the time that they stand for. To make all of that up would
+/// take longer each time, and the client would never be answered again.
+fn catch_up(
+    mut elapsed: Duration,
+    next_work: impl Fn() -> Option<Duration>,
+    mut advance: impl FnMut(Duration),
+) {
+    const MOST_STEPS: usize = 32;
+    const SHORTEST_STEP: Duration = Duration::from_micros(250);
+    for _ in 0..MOST_STEPS {
+        let step = next_work().map_or(elapsed, |due| due.max(SHORTEST_STEP).min(elapsed));
+        advance(step);
+        elapsed -= step;
+        if elapsed.is_zero() {
+            break;
+        }
+    }
+}
+
+/// Serves each of its cards to one client. Their clocks follow real time, unless they have more work than fits in it.
 pub struct Server {
     cards: Vec<(Card, Client)>,
     advanced_to: Instant,
@@ -110,7 +131,7 @@ impl Server {
     /// Waits at most `timeout` for a message or for a card's own work, and handles it. Returns `false` once
     /// every client has come and gone. Call it again promptly: QEMU waits only 5 s for an answer.
     pub fn serve(&mut self, timeout: Duration) -> io::Result<bool> {
-        let timeout = self.cards.iter().filter_map(|(card, _)| card.next_work()).fold(timeout, Duration::min);
+        let timeout = self.next_work().map_or(timeout, |due| due.min(timeout));
         let (indices, mut descriptors): (Vec<_>, Vec<_>) = (self.cards.iter().enumerate())
             .filter_map(|(index, (_, client))| Some((index, client.descriptor()?)))
             .map(|(index, descriptor)| (index, PollFd::from_borrowed_fd(descriptor, PollFlags::IN)))
@@ -126,11 +147,19 @@ impl Server {
 
         let now = Instant::now();
         let elapsed = now - std::mem::replace(&mut self.advanced_to, now);
-        self.cards.iter().for_each(|(card, _)| card.advance(elapsed));
+        catch_up(
+            elapsed,
+            || self.next_work(),
+            |step| self.cards.iter().for_each(|(card, _)| card.advance(step)),
+        );
         for (index, _) in indices.into_iter().zip(ready).filter(|(_, ready)| *ready) {
             let (card, client) = &mut self.cards[index];
             client.attend(card)?;
         }
         Ok(true)
+    }
+
+    fn next_work(&self) -> Option<Duration> {
+        self.cards.iter().filter_map(|(card, _)| card.next_work()).min()
     }
 }

@@ -123,3 +123,13 @@ fn the_card_reaches_only_what_is_mapped_and_only_as_permitted() {
     memory.unmap(0..u64::MAX);
     assert_eq!([1000, 1035, 1050].map(|address| reach(address, Direction::Read)), [None; 3]);
 }
+
+#[test]
+fn the_clock_falls_behind_only_under_endless_work() {
+    let passed = |period: Option<u64>| {
+        let mut sum = Duration::ZERO;
+        super::catch_up(Duration::from_secs(10), || period.map(Duration::from_micros), |step| sum += step);
+        sum.as_millis()
+    };
+    assert_eq!([None, Some(500_000), Some(320), Some(0)].map(passed), [10_000, 10_000, 10, 8]);
+}
