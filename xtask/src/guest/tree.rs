@@ -59,7 +59,9 @@ impl Tree {
         for firmware in ["usr/share/qemu", "usr/share/seabios"] {
             command.arg("-L").arg(self.root.join(firmware));
         }
-        command.args(["-accel", "tcg", "-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"]);
+        // With a thread for each, a processor can run a breakpoint that another has patched out, and Linux panics.
+        command.args(["-accel", "tcg,thread=single"]);
+        command.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"]);
         command
     }
 }
