@@ -114,6 +114,8 @@ fn check_accepted(exchange: &Exchange) {
     // register or its MTU.
     let optional = match opcode {
         Opcode::QUERY_ISSI | Opcode::ALLOC_Q_COUNTER | Opcode::ACCESS_REG => true,
+        // Linux does not look at the answer either.
+        Opcode::SET_DRIVER_VERSION => true,
         Opcode::MODIFY_NIC_VPORT_CONTEXT => {
             ModifyVport::read_from_prefix(&exchange.input).unwrap().0.field_select().mtu()
         }
