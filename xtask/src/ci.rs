@@ -47,7 +47,7 @@ const RUNS: &[(&str, Step)] = &[
     ("layouts", |context| evidence_test(context, "layouts", "")),
     ("recorded", |context| evidence_test(context, "recorded", "")),
     ("cx6dx", |context| evidence_test(context, "model", "cx6dx")),
-    ("dumps", |context| evidence_test(context, "end_to_end", "every_public_dump")),
+    ("dumps", |context| evidence_test(context, "end_to_end", "every_public_")),
     ("seeds", crate::seeds::check),
     ("threads", threads),
     ("rdma-stress", rdma_stress),

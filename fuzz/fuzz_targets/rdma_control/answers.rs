@@ -93,8 +93,9 @@ async fn use_all(device: &mut Device<Interposer>, sizes: Sizes, changes: &[Patch
     let config = SharedReceiveConfig::new(receives).spans(spans);
     let mut shared = device.create_shared_receives::<Reliable>(&domain, config).await?;
     shared.receive(0, list)?;
+    // A long request takes the room of several, and all six must fit.
     let config =
-        QueuePairConfig::reliable().send_depth(1 + usize::from(sizes.sends)).shared_receives(&shared);
+        QueuePairConfig::reliable().send_depth(64 + usize::from(sizes.sends)).shared_receives(&shared);
     let idle = device.create_queue_pair(&domain, &address, config).await?;
     let peer = changed(idle.endpoint())?;
     let mut pair = device.connect(idle, peer).await?;
