@@ -291,11 +291,10 @@ impl<const DEPTH: usize> Queue<DEPTH> {
     ) {
         let handled = match (completion.outcome, completion.buffer) {
             (outcome, buffer) if link.has_failed() => {
-                match (outcome, buffer) {
-                    // Nothing is believed of a peer that has broken the protocol.
-                    _ if !self.has_changed => {}
-                    (Ok(Outcome::Received(_)), Some(message)) => self.overhear(&message, link, protocol),
-                    (outcome, _) => self.has_changed = outcome.is_ok(),
+                self.has_changed &= outcome.is_ok();
+                // Nothing is believed of a peer that has broken the protocol.
+                if let (true, Ok(Outcome::Received(_)), Some(message)) = (self.has_changed, outcome, buffer) {
+                    self.overhear(&message, link, protocol);
                 }
                 Ok(())
             }
