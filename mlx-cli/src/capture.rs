@@ -102,7 +102,8 @@ fn losses<H: Hal>(port: &mut Port<'_, H>, queue: &ReceiveQueue<H>) -> Result<Vec
     match port.device.out_of_buffer().wait(port.platform) {
         Ok(0) => {}
         Ok(count) => {
-            losses.push(format!("the card dropped {count} frames that came faster than they were written"))
+            let frames = output::frames(count.into());
+            losses.push(format!("the card dropped {frames} that came faster than the file was written"));
         }
         Err(error @ Error::Unsupported { .. }) => losses.push(format!("frames may be missing: {error}")),
         Err(error) => return Err(error.into()),
@@ -126,7 +127,7 @@ mod tests {
             (0..21).for_each(|_| wire.inject(&[0xff; 60]));
             assert_eq!(
                 losses(port, &queue)?,
-                ["the card dropped 5 frames that came faster than they were written"]
+                ["the card dropped 5 frames that came faster than the file was written"]
             );
             Ok(())
         })
