@@ -2,9 +2,12 @@
 
 #![no_main]
 
+mod owed;
 mod rig;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Poll;
 
 use arbitrary::Arbitrary;
@@ -17,6 +20,7 @@ use mlx_core::regs::Command;
 use mlx_core::regs::completion::{CompletionEntry, CompletionOpcode as Ending};
 use mlx_core::regs::queue_pair::{QueryQueuePair, QueuePairState};
 use mlx_core::regs::shared_receive::NextSegment;
+use mlx_core::regs::transport::Fence;
 use mlx_core::regs::work_request::{ControlSegment, SendOpcode};
 use mlx_fuzz::direct::{finish, finish_reset};
 use mlx_fuzz::kept::Kept;
@@ -24,6 +28,7 @@ use mlx_fuzz::{Damage, pick};
 use mlx_interposer::{Exchange, Frozen};
 use zerocopy::FromBytes;
 
+use self::owed::Owed;
 use self::rig::{CAPACITY, Receives, Rig, Shape, WAY_UP, needed};
 
 const ACTIONS: usize = 40;
@@ -46,6 +51,16 @@ const SERVICES: [(Transport, usize, u8); 4] = [
     (Transport::Unreliable, 4, 0),
     (Transport::Datagram, 2, 1),
     (Transport::ExtendedSender, 8, 2),
+];
+/// What firmware may tell of a queue pair, and what that means. The last is no state that a verb leads to.
+const STATES: [(QueuePairState, State); 7] = [
+    (QueuePairState::RESET, State::Reset),
+    (QueuePairState::INIT, State::Idle),
+    (QueuePairState::READY_TO_RECEIVE, State::Receiving),
+    (QueuePairState::READY_TO_SEND, State::Ready),
+    (QueuePairState::SEND_ERROR, State::SendFailed),
+    (QueuePairState::ERROR, State::Failed),
+    (QueuePairState(7), State::Failed),
 ];
 
 #[derive(Arbitrary, Debug)]
@@ -140,6 +155,7 @@ struct Request {
     opcode: SendOpcode,
     work: Work,
     signalled: bool,
+    fenced: bool,
     /// Whether it is within the queue pair's capacity.
     fits: bool,
     bytes: u32,
@@ -164,15 +180,6 @@ struct Books {
     head: u16,
 }
 
-/// What a poll must give, as long as the card is honest.
-#[derive(Debug, PartialEq)]
-struct Owed {
-    id: u64,
-    queue_pair: u32,
-    /// What it was and its length, unless it has failed.
-    success: Option<(Work, u32)>,
-}
-
 struct Run<'a> {
     rig: &'a mut Rig,
     service: (Transport, usize, u8),
@@ -187,6 +194,9 @@ struct Run<'a> {
     changes: usize,
     is_honest: bool,
     lied: bool,
+    /// The state that firmware tells, and whether it has refused a command.
+    told: State,
+    has_refused: Arc<AtomicBool>,
 }
 
 thread_local! {
@@ -201,14 +211,16 @@ fuzz_target!(|input: Input| {
 });
 
 fn run(rig: &mut Frozen<Rig>, service: (Transport, usize, u8), input: &Input) {
-    let (told, refused, mut commands) =
-        (QueuePairState(input.told % 8), input.refused.filter(|_| !input.is_honest), 0);
+    let ((code, told), refused) = (pick(&STATES, input.told), input.refused.filter(|_| !input.is_honest));
+    let (has_refused, mut commands) = (Arc::new(AtomicBool::new(false)), 0);
+    let refusal = has_refused.clone();
     let firmware = move |exchange: &mut Exchange| {
         if refused.is_some_and(|which| which % 32 == commands) {
             exchange.output[0] = 3;
+            refusal.store(true, Relaxed);
         } else if exchange.opcode() == QueryQueuePair::OPCODE {
             let reply = <QueryQueuePair as Command>::Reply::mut_from_prefix(&mut exchange.output);
-            reply.unwrap().0.qpc_mut().set_state(told);
+            reply.unwrap().0.qpc_mut().set_state(code);
         }
         commands += 1;
     };
@@ -224,7 +236,9 @@ fn run(rig: &mut Frozen<Rig>, service: (Transport, usize, u8), input: &Input) {
         next_id: 0,
         changes: 0,
         is_honest: input.is_honest,
-        lied: refused.is_some(),
+        lied: false,
+        told,
+        has_refused,
     };
     input.actions.iter().take(ACTIONS).for_each(|(second, action)| run.act((*second).into(), action));
     while run.poll(false) {}
@@ -272,16 +286,13 @@ impl Run<'_> {
             }
             _ if self.changes >= CHANGES => {}
             Action::Change { state, ref settings } => {
-                use State::{Failed, Idle, Ready, Receiving, Reset, SendFailed};
-                self.change(
-                    pair,
-                    pick(&[Reset, Idle, Receiving, Ready, SendFailed, Failed], state),
-                    settings,
-                );
+                self.change(pair, pick(&STATES, state).1, settings);
             }
             Action::Query => {
                 self.changes += 1;
-                assert!(finish(self.rig.device.query(&self.rig.pairs[pair])).is_ok() || self.lied);
+                let answer = finish(self.rig.device.query(&self.rig.pairs[pair]));
+                self.lied |= self.has_refused.load(Relaxed);
+                assert!(answer.map_or(self.lied, |it| it.state == Some(self.told)));
             }
             Action::Reconnect => {
                 for state in [State::Reset].into_iter().chain(WAY_UP) {
@@ -332,7 +343,7 @@ impl Run<'_> {
         match outcome {
             Ok(()) => {
                 assert!(is_lawful, "{request:?} was taken in {:?}", books.state);
-                books.staged.push(Request { id, opcode, work, signalled, fits, bytes, position: 0 });
+                books.staged.push(Request { id, opcode, work, signalled, fenced, fits, bytes, position: 0 });
             }
             // The capacity is promised only to those who keep within it.
             Err(RdmaError::Full) if books.sending.iter().chain(&books.staged).any(|it| !it.fits) => {}
@@ -350,6 +361,7 @@ impl Run<'_> {
                 (control.queue_number(), control.index(), control.opcode(), control.signalled()),
                 (ring.number, books.head, request.opcode, request.signalled)
             );
+            assert_eq!(control.fence(), if request.fenced { Fence::READS } else { Fence::NONE });
             books.sending.push_back(Request { position: books.head, ..request });
             books.head += u16::from(control.segments().div_ceil(4));
         }
@@ -425,7 +437,7 @@ impl Run<'_> {
                 _ => 0,
             };
             let success = (!fails).then_some((request.work, length));
-            Owed { id: request.id, queue_pair: self.rig.sends[pair].number, success }
+            Owed::new(request.id, self.rig.sends[pair].number, success, &mut entry)
         });
         self.write(pair, 0, entry, damage, owed);
     }
@@ -449,11 +461,8 @@ impl Run<'_> {
                 self.next_entry = ring.segment::<NextSegment>(self.next_entry, 0).next_wqe_index();
             }
             let (queue_pair, success) = (self.rig.sends[pair].number, work.map(|work| (work, length)));
-            (work != Some(Work::Received) || length <= receive.room).then_some(Owed {
-                id: receive.id,
-                queue_pair,
-                success,
-            })
+            let owed = Owed::new(receive.id, queue_pair, success, &mut entry);
+            (work != Some(Work::Received) || length <= receive.room).then_some(owed)
         });
         self.write(pair, self.rig.completions[1].is_some().into(), entry, damage, owed);
     }
@@ -473,10 +482,7 @@ impl Run<'_> {
             let Poll::Ready(polled) = polled else { panic!("no other thread has the queue") };
             had_any |= polled != Ok(None);
             if !self.lied {
-                let told = polled.expect("the card is honest").map(|end| {
-                    let success = end.failure.is_none().then_some((end.work, end.length));
-                    Owed { id: end.id, queue_pair: end.queue_pair, success }
-                });
+                let told = polled.expect("the card is honest").map(Owed::from);
                 assert_eq!(told, self.owed[queue].pop_front());
             }
             polled.into_iter().flatten().for_each(|end| self.strike(end));
@@ -520,11 +526,16 @@ impl Run<'_> {
         }
         let (number, is_member) = (pairs[pair].number(), pairs[pair].shares_receives());
         let member = is_member.then_some((events, number));
-        if finish_reset(device.modify(&mut pairs[pair], attributes), member).is_err() {
+        let outcome = finish_reset(device.modify(&mut pairs[pair], attributes), member);
+        self.lied |= self.has_refused.load(Relaxed);
+        if outcome.is_err() {
             // Whether what was staged is left depends on how far the change got.
             self.discard(pair);
             return false;
         }
+        // The driver asks firmware whether one that was sending still is.
+        let from = if (books.state, state) == (State::Ready, State::Ready) { self.told } else { books.state };
+        assert!(is_lawful_step(from, state), "it went from {from:?} to {state:?}");
         books.staged.clear();
         books.state = state;
         if state == State::Reset {
@@ -539,6 +550,16 @@ impl Run<'_> {
             self.owed.iter_mut().for_each(|owed| owed.retain(|it| it.queue_pair != number));
         }
         true
+    }
+}
+
+fn is_lawful_step(from: State, to: State) -> bool {
+    match to {
+        State::Reset | State::Failed => true,
+        State::Idle => matches!(from, State::Reset | State::Idle),
+        State::Receiving => from == State::Idle,
+        State::Ready => matches!(from, State::Receiving | State::Ready | State::SendFailed),
+        State::SendFailed => false,
     }
 }
 

@@ -86,6 +86,10 @@ impl Rig {
                 blocks_own_multicast: false,
             };
             let mut pair = device.create_dynamic_queue_pair(&domain, &address, config).wait(delay).unwrap();
+            let Capacity { sends, send_spans, inline, .. } = pair.capacity();
+            assert!(
+                sends >= CAPACITY.sends && send_spans >= CAPACITY.send_spans && inline >= CAPACITY.inline
+            );
             for state in WAY_UP {
                 device.modify(&mut pair, needed(transport, state, path)).wait(delay).unwrap();
             }
