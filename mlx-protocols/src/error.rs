@@ -43,6 +43,8 @@ pub enum Error {
     Unflushed,
     /// After a reconnection, the peer has another disk at that address, or a smaller one.
     Changed,
+    /// The target may still be at a write of a lost connection, which could undo a later one.
+    StrayWrite,
 }
 
 impl fmt::Display for Error {
@@ -61,6 +63,7 @@ impl fmt::Display for Error {
                 f.write_str("the peer may have lost writes that were not flushed: write them again")
             }
             Self::Changed => f.write_str("the peer now has another disk at that address"),
+            Self::StrayWrite => f.write_str("the target may still be at a write of the lost connection"),
         }
     }
 }

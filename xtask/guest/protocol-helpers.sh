@@ -57,6 +57,24 @@ noise() { head -c "$2" <(base64 -w 0 /dev/urandom) >"$1"; }
 # same FILE FILE [OPTION...]
 same() { cmp "$@" || fail "$1 and $2 differ"; }
 
+# make_slow_disk: makes $slow a block device whose writes hang while the file system at $FROZEN is frozen.
+FROZEN=/tmp/frozen
+make_slow_disk() {
+    modprobe -a loop ext4
+    if mkdir $FROZEN 2>/dev/null; then
+        mkfs.ext4 -q /tmp/file-system 4M
+        mount -o loop /tmp/file-system $FROZEN
+        truncate -s 1M $FROZEN/disk
+    fi
+    slow=$(losetup --find --show --nooverlap $FROZEN/disk)
+}
+
+# has_logged COUNT PATTERN
+has_logged() { (($(dmesg | grep -c "$2") >= $1)); }
+
+hanging_writes() { awk '{ print $2 }' "/sys/block/${slow#/dev/}/inflight"; }
+is_hanging() { (($(hanging_writes) > 0)); }
+
 # Our card is on the switch's second port.
 link_is_up() {
     if [[ $SETTING == infiniband ]]; then

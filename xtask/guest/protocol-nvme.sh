@@ -56,6 +56,27 @@ grep 'connecting again' /tmp/started || fail "the pull did not end the connectio
 same /tmp/file /tmp/copy
 passed "reading crosses a pulled cable"
 
+# The write hangs for longer than the initiator waits. The fabric makes no difference to that.
+if [[ $SETTING == roce ]]; then
+    make_slow_disk
+    mkdir "$subsystem/namespaces/3"
+    echo -n "$slow" >"$subsystem/namespaces/3/device_path"
+    echo 1 >"$subsystem/namespaces/3/enable"
+    noise /tmp/file 4K
+    fsfreeze --freeze $FROZEN
+    start_ours copy /tmp/file "$URL/3" --initiator $HOST
+    await is_hanging
+    await_output 'connecting again'
+    sleep 8
+    writes=$(hanging_writes)
+    fsfreeze --unfreeze $FROZEN
+    finish
+    ((writes == 1)) || fail "$writes writes were in the store at once"
+    same /tmp/file $FROZEN/disk --bytes 4096
+    rmdir "$subsystem/namespaces/3"
+    passed "a write is sent again only after the lost controller's has ended"
+fi
+
 rm "$port/subsystems/$NQN"
 rmdir "$port"
 for number in 1 2; do

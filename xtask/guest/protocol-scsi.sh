@@ -20,9 +20,10 @@ store() {
 }
 
 # LUN 0 keeps writes in a loop device's page cache, so that only a flush or FUA brings them to the file `cached`.
-# LUN 1 has blocks of 4 KiB and no cache, and so refuses FUA. LUN 3's writes hang while `frozen` is frozen.
+# LUN 1 has blocks of 4 KiB and no cache, and so refuses FUA. LUN 3's writes hang while $FROZEN is frozen.
 make_stores() {
-    modprobe -a loop ext4 target_core_mod target_core_file target_core_iblock
+    make_slow_disk
+    modprobe -a target_core_mod target_core_file target_core_iblock
     echo 0 >/proc/sys/vm/dirty_writeback_centisecs
     truncate -s 6M cached
     truncate -s 1M plain
@@ -32,11 +33,7 @@ make_stores() {
     store plain "fd_dev_name=$PWD/plain,fd_dev_size=$((1 << 20))" 4096
     store read-only "fd_dev_name=$PWD/read-only,fd_dev_size=$((260 << 10))"
 
-    mkdir -p frozen "$lio/core/${disks[3]}"
-    mkfs.ext4 -q file-system 4M
-    mount -o loop file-system frozen
-    truncate -s 1M frozen/disk
-    slow=$(losetup --find --show frozen/disk)
+    mkdir -p "$lio/core/${disks[3]}"
     echo "udev_path=$slow" >"$lio/core/${disks[3]}/control"
     echo 1 >"$lio/core/${disks[3]}/enable"
 }
@@ -101,29 +98,24 @@ uses_local_devices() {
     ours copy "$1/2" "$node" "${@:2}"
     same expected local-disk
     refused 'has only|too small' ours copy "$1/0" "$node" "${@:2}"
-    refused 'busy|mounted' ours copy "$1/2" "$(findmnt --noheadings --output SOURCE frozen)" "${@:2}"
+    refused 'busy|mounted' ours copy "$1/2" "$(findmnt --noheadings --output SOURCE $FROZEN)" "${@:2}"
     losetup --detach "$node"
     same expected local-disk
     passed "a local block device is read and written, unless it is too small or mounted"
 }
-
-is_hanging() { grep -q '[1-9]$' "/sys/block/${slow#/dev/}/inflight"; }
-
-# has_logged COUNT PATTERN
-has_logged() { (($(dmesg | grep -c "$2") >= $1)); }
 
 # resets_after_a_hang URL OPTION...: a write hangs for longer than the initiator waits.
 resets_after_a_hang() {
     local resets=$lio/core/${disks[3]}/statistics/scsi_tgt_dev/resets logins before
     logins=$(dmesg | grep -c 'Received SRP_LOGIN_REQ')
     noise sent 4K
-    fsfreeze --freeze frozen
+    fsfreeze --freeze $FROZEN
     start_ours copy sent "$1/3" "${@:2}"
     await is_hanging
     before=$(<"$resets")
     await has_logged $((logins + 2)) 'Received SRP_LOGIN_REQ'
     sleep 5
-    fsfreeze --unfreeze frozen
+    fsfreeze --unfreeze $FROZEN
     finish
     (($(<"$resets") > before)) || fail "the unit was not reset"
     before=$(<"$resets")
@@ -138,7 +130,7 @@ outlasts_an_earlier_program() {
     local logins writes
     noise stale 4K
     noise sent 4K
-    fsfreeze --freeze frozen
+    fsfreeze --freeze $FROZEN
     start_ours copy stale "$1/3" "${@:2}"
     await is_hanging
     kill -TERM "$started"
@@ -147,8 +139,8 @@ outlasts_an_earlier_program() {
     start_ours copy sent "$1/3" "${@:2}"
     await has_logged $((logins + 1)) 'Received SRP_LOGIN_REQ'
     sleep 8
-    read -r _ writes <"/sys/block/${slow#/dev/}/inflight"
-    fsfreeze --unfreeze frozen
+    writes=$(hanging_writes)
+    fsfreeze --unfreeze $FROZEN
     finish
     ((writes == 1)) || fail "$writes writes were in the store at once"
     ours copy "$1/3" received --bytes 4096 "${@:2}"

@@ -53,7 +53,7 @@ for script in "${@:2}"; do
         [[ $SETTING != infiniband ]] || { date && tail -n 40 "$OUT/opensm.log"; }
     fi
     # A script that fails may leave this frozen, and the guest could then not power off.
-    fsfreeze --unfreeze /tmp/scsi/frozen 2>/dev/null || true
+    fsfreeze --unfreeze $FROZEN 2>/dev/null || true
     rm -f "$OUT"/card1.unplug{ged,-after}
 done
 ((${#failed[@]} == 0)) || fail "over $SETTING: ${failed[*]}"

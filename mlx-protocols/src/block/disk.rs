@@ -79,7 +79,10 @@ pub struct Disk<H: Hal, P, const DEPTH: usize = 32> {
     state: State,
     next_watch: Duration,
     reconnections: u32,
+    /// Whether the next login is to be told of one.
     has_stray_write: bool,
+    /// Whether there has been one since the last login that succeeded.
+    is_unsettled: bool,
 }
 
 impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
@@ -94,6 +97,7 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
             next_watch: Duration::ZERO,
             reconnections: 0,
             has_stray_write: false,
+            is_unsettled: false,
         };
         disk.log_in(node, false).await?;
         Ok(disk)
@@ -243,9 +247,14 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
     }
 
     /// Logs out, unless I/Os are under way, and disconnects. Their ends are dropped. It flushes nothing.
+    ///
+    /// It fails with [`Error::StrayWrite`] if the target may still be at a write.
     pub async fn close(mut self, node: &mut Node<'_, H>) -> Result<(), Error> {
         let mut outcome = Ok(());
-        if self.trouble().or(self.link.check(node).err()).is_none() && self.queue.is_quiet() {
+        self.take_completions();
+        if self.is_unsettled || self.queue.has_unanswered_write() {
+            outcome = Err(Error::StrayWrite);
+        } else if self.trouble().or(self.link.check(node).err()).is_none() && self.queue.is_quiet() {
             outcome = self.protocol.log_out(node, &mut self.link).await;
         }
         self.tear_down(node).await;
@@ -264,6 +273,7 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
 
     fn lose(&mut self, cause: Error) {
         self.has_stray_write |= self.queue.has_unanswered_write();
+        self.is_unsettled |= self.has_stray_write;
         self.state = State::Lost(cause);
         self.link.fail(cause);
         self.queue.stop();
@@ -296,6 +306,7 @@ impl<H: Hal, P: Protocol<H>, const DEPTH: usize> Disk<H, P, DEPTH> {
         let limits = Limits { depth: DEPTH, timeout, has_stray_write, read_only };
         let outcome = async {
             let mut geometry = self.protocol.log_in(node, &mut self.link, limits).await?;
+            self.is_unsettled = false;
             geometry.read_only |= read_only;
             geometry.check()?;
             if is_again && !geometry.continues(&self.queue.geometry) {

@@ -9,6 +9,7 @@ use mlx_core::rdma::{Access, Buffer, Outcome};
 use zerocopy::IntoBytes;
 
 use super::Nqn;
+use super::hold::{Hold, Lifetime};
 use super::wire::{
     self, ADMIN_ENTRIES, IDENTIFY_BYTES, QueueRequest, Response, Status, Submission, connect, controller,
     feature, namespace, opcode, property, refusal, subject,
@@ -40,6 +41,10 @@ pub struct Initiator<H: Hal> {
     exchanges: Exchanges,
     /// When the last Keep Alive was sent, and whether it is unanswered.
     keep_alive: (Duration, bool),
+    /// Of the last controller that was used.
+    lifetime: Option<Lifetime>,
+    hold: Option<Hold>,
+    quiesce_time: Duration,
 }
 
 /// Commands that are sent one at a time.
@@ -63,7 +68,16 @@ impl<H: Hal> Initiator<H> {
             configuration: 0,
             exchanges,
             keep_alive: (Duration::ZERO, false),
+            lifetime: None,
+            hold: None,
+            quiesce_time: Duration::from_secs(10),
         }
+    }
+
+    /// How long a lost controller may take to end its writes, if it reports no Command Quiesce Time: 10 s by default.
+    #[must_use]
+    pub fn quiesce_time(self, quiesce_time: Duration) -> Self {
+        Self { quiesce_time, ..self }
     }
 
     /// Makes the connection of a queue, and sends its Connect. Returns the controller's id.
@@ -213,7 +227,14 @@ impl<H: Hal> Protocol<H> for Initiator<H> {
             return Err(Error::Invalid("namespaces count from 1"));
         }
         (self.exchanges.timeout, self.exchanges.loan) = (limits.timeout, Loan::new());
+        if limits.has_stray_write {
+            self.hold = self.lifetime.map(|lifetime| lifetime.lost(node.now(), self.quiesce_time));
+        }
         let id = self.connect(node, None, ADMIN_ENTRIES - 1).await?;
+        if self.hold.as_mut().is_some_and(|hold| !hold.lets_in(id, node.now())) {
+            return Err(Error::StrayWrite);
+        }
+        self.hold = None;
         self.keep_alive = (node.now(), false);
 
         let get_wide = Submission::fabrics(opcode::PROPERTY_GET, [1, property::CAPABILITIES, 0, 0, 0, 0]);
@@ -222,6 +243,7 @@ impl<H: Hal> Protocol<H> for Initiator<H> {
         self.configure(node, self.configuration, (property::READY, property::READY)).await?;
 
         let of_controller = self.identify(node, subject::CONTROLLER, 0).await?;
+        self.lifetime = Some(Lifetime::new(id, &of_controller, KEEP_ALIVE_TIMEOUT_MS));
         let of_namespace = self.identify(node, subject::NAMESPACE, self.namespace).await?;
         let mut geometry = describe_namespace(capabilities, &of_controller, &of_namespace, &[])?;
         if controller::VERSION.get(&of_controller) >= wire::VERSION_1_3 {

@@ -3,6 +3,8 @@
 //! With the `nvme` feature, an `Initiator` makes a namespace a `Disk`. With `nvme-target`, a `Target` serves a `Store`.
 
 #[cfg(feature = "nvme")]
+mod hold;
+#[cfg(feature = "nvme")]
 mod initiator;
 mod name;
 #[cfg(feature = "nvme-target")]

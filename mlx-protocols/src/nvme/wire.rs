@@ -341,7 +341,10 @@ pub mod controller {
     pub const LOG_ATTRIBUTES: Field<u8> = at(261);
     /// ELPE: the entries of the error log, less one.
     pub const LAST_ERROR_ENTRY: Field<u8> = at(262);
+    /// KAS, in tenths of a second.
     pub const KEEP_ALIVE_STEP: Field<u16> = at(320);
+    /// CQT: how long it takes to end its commands once it has noticed that its host is gone, or 0 if it does not say.
+    pub const QUIESCE_MS: Field<u16> = at(386);
     pub const COMMAND_SIZES: Field<u8> = at(512);
     pub const COMPLETION_SIZES: Field<u8> = at(513);
     pub const MOST_COMMANDS: Field<u16> = at(514);

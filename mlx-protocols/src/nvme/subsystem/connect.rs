@@ -47,7 +47,7 @@ impl<S: Store, const QUEUES: usize> Subsystem<'_, S, QUEUES> {
                 if !is_discovery {
                     self.note(TargetEvent::Admitted { host: host.clone(), from });
                 }
-                let id = self.unused_id();
+                let id = self.unused_id().ok_or(Status::INTERNAL)?;
                 (id, Role::Admin(Controller::new(id, host, is_discovery, timeout_ms)))
             }
             (0, _) => return Err(wrong_data(connect::CONTROLLER.0)),
@@ -78,15 +78,9 @@ impl<S: Store, const QUEUES: usize> Subsystem<'_, S, QUEUES> {
         Ok(admin)
     }
 
-    /// Ids go round, so that a late Connect for an ended controller finds none.
-    fn unused_id(&mut self) -> u16 {
-        loop {
-            self.last_controller = self.last_controller % LAST_CONTROLLER + 1;
-            if !(0..QUEUES)
-                .any(|place| self.controller(place).is_some_and(|it| it.id == self.last_controller))
-            {
-                return self.last_controller;
-            }
-        }
+    /// The lowest, as under Linux, so that a host that comes back can tell that its last controller has ended.
+    fn unused_id(&self) -> Option<u16> {
+        let is_used = |id| (0..QUEUES).any(|place| self.controller(place).is_some_and(|it| it.id == id));
+        (1..=LAST_CONTROLLER).find(|&id| !is_used(id))
     }
 }

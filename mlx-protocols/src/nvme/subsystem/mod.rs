@@ -70,7 +70,6 @@ pub struct Subsystem<'a, S, const QUEUES: usize> {
     is_infiniband: bool,
     places: [Place; QUEUES],
     opened: u64,
-    last_controller: u16,
     events: Deque<TargetEvent, 8>,
 }
 
@@ -86,7 +85,6 @@ impl<'a, S: Store, const QUEUES: usize> Subsystem<'a, S, QUEUES> {
             is_infiniband,
             places: core::array::from_fn(|_| Place::default()),
             opened: 0,
-            last_controller: 0,
             events: Deque::new(),
         })
     }

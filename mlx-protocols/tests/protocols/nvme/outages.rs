@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mlx_core::rdma::Buffer;
 use mlx_core::regs::init::HealthSyndrome;
 use mlx_protocols::nvme::{Ending, TargetEvent};
 use mlx_sim::{Fault, Impairment};
@@ -55,6 +56,64 @@ fn writes_and_reads_cross_a_pulled_cable() {
             }
         });
     });
+}
+
+#[test]
+fn a_lost_write_is_held_until_its_controllers_id_returns_or_its_time_is_up() {
+    type Make = fn(u64, Buffer) -> Io;
+    let cases: [(Make, _, _); 3] =
+        [(Io::read, false, 0..5), (Io::write, true, 0..5), (Io::write, false, 70..75)];
+    for (make, id_returns, seconds) in cases {
+        with_nodes(|rig, near, far| {
+            let (mut target, _) = target(far);
+            rig.pace.set(QUICK);
+            let host = async {
+                let other = if id_returns { None } else { Some(open(near).await.unwrap()) };
+                let mut disk = open(near).await.unwrap();
+                if let Some(with_lower_id) = other {
+                    with_lower_id.close(near).await.unwrap();
+                }
+                rig.unplug();
+                disk.submit(make(0, filled(near, &[1; BLOCK]))).unwrap();
+                while disk.trouble().is_none() {
+                    disk.serve(near).await.unwrap();
+                    turn().await;
+                }
+                rig.plug();
+                let (start, mut was_held) = (near.now(), false);
+                while disk.trouble().is_some() {
+                    disk.serve(near).await.unwrap();
+                    was_held |= disk.trouble() == Some(Error::StrayWrite);
+                    turn().await;
+                }
+                let waited = (near.now() - start).as_secs();
+                assert!(seconds.contains(&waited) && was_held == (waited >= 70), "{waited} s, {was_held}");
+                next_done(&mut disk, near).await.result.unwrap();
+                disk.close(near).await.unwrap();
+            };
+            rig.run(host, serve(&mut target, far));
+        });
+    }
+}
+
+#[test]
+fn closing_tells_of_a_write_that_the_target_may_still_be_at() {
+    for has_failed in [false, true] {
+        with_nodes(|rig, near, far| {
+            let (mut target, _) = target(far);
+            rig.pace.set(QUICK);
+            let host = async {
+                let mut disk = open(near).await.unwrap();
+                rig.unplug();
+                disk.submit(Io::write(0, filled(near, &[1; BLOCK]))).unwrap();
+                if has_failed {
+                    next_done(&mut disk, near).await.result.unwrap_err();
+                }
+                assert_eq!(disk.close(near).await, Err(Error::StrayWrite));
+            };
+            rig.run(host, serve(&mut target, far));
+        });
+    }
 }
 
 #[test]
